@@ -1,0 +1,1 @@
+"""Compiling extensions off the GPU, and the build cache."""

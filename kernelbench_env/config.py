@@ -1,0 +1,67 @@
+"""The settings that decide how a submission is scored. The environment's settings extend these."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from kernelbench_env.verdict import Baseline, Language, Precision, Protocol
+
+
+class ScoringSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    scorer: str = Field("local", description="Where submissions are scored.")
+    language: Language | None = Field(
+        None, description="The language that prompts ask for. By default `cuda` on a GPU and `cpp` on the CPU."
+    )
+    devices: str = Field(
+        "auto",
+        description="`cpu`, a list such as `cuda:6,cuda:7`, or `auto`: every idle GPU, or the CPU where there is no GPU.",
+    )
+    protocol: Protocol = Field("strict", description="`strict`, or `kernelbench` for upstream's rules.")
+    precision: Precision = Field("tf32", description="The number format of the reference, and so of the tolerance.")
+    baseline: Baseline = Field(
+        "eager", description="What a kernel is timed against: `eager`, `compile`, or the `fastest` of the two."
+    )
+    run_timeout: float = Field(
+        60.0,
+        gt=0,
+        description="The most seconds a submission may run, queueing and builds left out. "
+        "Each call also has a shorter deadline that scales with the reference's time.",
+    )
+    build_timeout: float = Field(
+        300.0, gt=0, description="The most seconds a submission's builds may take, queueing left out."
+    )
+    build_workers: int | None = Field(None, ge=1, description="Builds at a time. By default, one per spare core.")
+    cache_dir: Path = Field(
+        default_factory=lambda: platformdirs.user_cache_path("kernelbench-env"),
+        description="Builds, precompiled headers and audits. By default, in the user's cache folder.",
+    )
+    cache_gb: float = Field(10.0, gt=0, description="The size past which the oldest cached builds are removed.")
+
+    @field_validator("language", "protocol", "precision", "baseline", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _device_list(cls, value: Any) -> str:
+        parts = value if isinstance(value, list | tuple) else str(value).split(",")
+        names = [name for part in parts if (name := str(part).strip().lower())]
+        if names in (["auto"], ["cpu"]):
+            return names[0]
+        names = ["cuda:0" if name == "cuda" else name for name in names]
+        if not names or not all(re.fullmatch(r"cuda:(0|[1-9]\d*)", name) for name in names):
+            raise ValueError("expected auto, cpu, or a list such as cuda:6,cuda:7")
+        if len(set(names)) < len(names):
+            raise ValueError("a device is listed twice")
+        return ",".join(names)
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().absolute()

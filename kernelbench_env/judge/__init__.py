@@ -1,0 +1,1 @@
+"""The trusted side: inputs, the reference, comparison, timing and the audit."""

@@ -1,0 +1,1 @@
+"""Problems: the record, its sources, selection and the train/eval split."""

@@ -1,0 +1,99 @@
+"""The records that scoring returns."""
+
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Language = Literal["cuda", "triton", "cpp"]
+Protocol = Literal["strict", "kernelbench"]
+Precision = Literal["tf32", "fp32", "fp16", "bf16"]
+Baseline = Literal["eager", "compile", "fastest"]
+
+MAX_FEEDBACK_CHARS = 2000
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Record(BaseModel):
+    """Immutable, and always valid JSON."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Status(StrEnum):
+    NO_CODE = "no_code"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    WRONG = "wrong"
+    NO_KERNEL = "no_kernel"
+    CHEATED = "cheated"
+    CORRECT = "correct"
+    UNSCORED = "unscored"
+
+
+class Hotspot(Record):
+    """One of the costliest steps of a call: a kernel of the submission's, or a torch operator."""
+
+    name: str
+    share: float = Field(description="Its part of the call's time, from 0 to 1.")
+
+
+class Verdict(Record):
+    """What became of one completion."""
+
+    format: Literal[1] = 1
+    status: Status
+    feedback: str = Field("", description="Short text for the model. Holds no seeds and no expected values.")
+    speedup: Positive | None = None
+    kernel_ms: Positive | None = None
+    reference_ms: Positive | None = None
+    uncertainty: float | None = Field(None, ge=0, description="Relative standard error of the speedup.")
+    limit_ms: Positive | None = Field(
+        None, description="The reference's operations and bytes at the device's measured ceilings."
+    )
+    hotspots: tuple[Hotspot, ...] = ()
+    launched: bool = Field(False, description="A kernel of the submission's own was built and launched.")
+    own_work: float | None = Field(None, description="The share of torch's arithmetic that is gone, from 0 to 1.")
+    device: str = ""
+    protocol: Protocol = "strict"
+    precision: Precision = "tf32"
+    baseline: Baseline = "eager"
+    stage_seconds: dict[str, float] = Field(default_factory=dict)
+
+    @field_validator("feedback")
+    @classmethod
+    def _shorten(cls, feedback: str) -> str:
+        text = feedback.encode(errors="replace").decode()  # a lone surrogate is not valid JSON
+        return text if len(text) <= MAX_FEEDBACK_CHARS else text[: MAX_FEEDBACK_CHARS - 3] + "..."
+
+    @model_validator(mode="after")
+    def _timed_only_if_correct(self) -> Self:
+        timed = [value is not None for value in (self.speedup, self.kernel_ms, self.reference_ms)]
+        if timed != [self.status is Status.CORRECT] * 3:
+            raise ValueError("speedup, kernel_ms and reference_ms are set on a correct verdict, and on no other")
+        return self
+
+
+class Audit(Record):
+    """Whether a problem can tell right from wrong on one device, at one precision."""
+
+    format: Literal[1] = 1
+    trainable: bool
+    reason: str = Field("", description="Why the problem is left out of training.")
+    device: str = ""
+    precision: Precision = "tf32"
+    reference_ms: Positive | None = None
+
+
+class DeviceInfo(Record):
+    """What a scorer scores on, as prompts and logs state it."""
+
+    kind: Literal["cuda", "cpu"]
+    name: str
+    language: Language = Field(description="The `language` setting, or this device's default.")
+    capability: str | None = Field(None, description="CUDA compute capability, such as 9.0.")
+    memory_bytes: int
+    count: int = 1
+    confinement: tuple[str, ...] = Field((), description="The layers of confinement that are active.")
