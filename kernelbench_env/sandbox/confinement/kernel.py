@@ -1,0 +1,38 @@
+"""Calls into Linux that the standard library does not wrap."""
+
+import ctypes
+import os
+import re
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+Argument = int | str | bytes | None | ctypes.Array
+
+
+def call(function: str, *arguments: Argument) -> int:
+    """Call a C library function, and raise OSError if it fails."""
+    result = getattr(_libc, function)(*map(_convert, arguments))
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{function}{arguments}: {os.strerror(code)}")
+    return result
+
+
+def prctl(option: int, *arguments: Argument) -> int:
+    # Several options insist that their unused arguments are zero.
+    return call("prctl", option, *arguments, *[0] * (4 - len(arguments)))
+
+
+def write_setting(path: str, value: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(value.encode())
+
+
+def version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def _convert(argument: Argument) -> object:
+    if isinstance(argument, int):
+        return ctypes.c_long(argument)
+    return os.fsencode(argument) if isinstance(argument, str) else argument
