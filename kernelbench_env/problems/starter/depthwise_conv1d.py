@@ -3,7 +3,7 @@ from torch import nn
 
 batch = 4
 channels = 64
-length = 2048
+length = 6144
 taps = 5
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-rows = 2048
+rows = 3072
 columns = 1024
 
 
