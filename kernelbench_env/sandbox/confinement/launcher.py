@@ -16,7 +16,7 @@ _CANNOT_RUN = 127
 
 def command(policy: Policy, argv: Sequence[str | os.PathLike[str]]) -> list[str]:
     """Wrap `argv`. Start the result with `env=environment(policy)`, in a session of its own."""
-    return [*_interpreter("run"), policy.to_json(), *map(os.fspath, argv)]
+    return [*_interpreter("run"), policy.to_json(), *(os.fspath(word) for word in argv)]
 
 
 def active_layers(gpu: bool = False) -> tuple[str, ...]:

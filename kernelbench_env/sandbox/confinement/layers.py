@@ -43,7 +43,10 @@ def _apply(policy: Policy) -> set[str]:
     attempt("network", lambda: namespaces.unshare(namespaces.NETWORK))
     attempt("limits", lambda: limits.apply(policy))
     if not own_users:
-        attempt("uid", lambda: privileges.become(privileges.claim_uid(view, own_root)))
+        attempt("uid", lambda: privileges.drop_uid(view, own_root))
+    if "uid" not in active:
+        with contextlib.suppress(OSError):
+            privileges.reclaim_folder(view.folder)
     if "limits" in active:
         with contextlib.suppress(OSError):
             limits.limit_processes(policy, counted_alone="uid" in active or (own_users and kernel.version() >= (5, 14)))

@@ -1,5 +1,6 @@
 """The uid and capabilities layers."""
 
+import binascii
 import contextlib
 import ctypes
 import errno
@@ -26,25 +27,25 @@ def can_make_namespaces() -> bool:
     return _has(_CAP_SYS_ADMIN)
 
 
-def claim_uid(view: View, own_root: bool) -> int:
-    """Give the folder to a uid of its own. Commands that share a folder share the uid, and so each other's files."""
+def drop_uid(view: View, own_root: bool) -> None:
+    """Give the folder to a uid of its own, and become it. Commands that share a folder share the uid."""
     # Without CAP_KILL the parent, which has our capabilities, could not stop a process of another uid.
     if os.geteuid() != 0 or not all(map(_has, (_CAP_KILL, _CAP_SETGID, _CAP_SETUID))):
         raise OSError(errno.EPERM, "not root")
     _check_access(view, own_root)
-    inode = os.stat(view.folder).st_ino
-    try:
-        return _give_folder(view.folder, _PRIVATE_UIDS[inode % len(_PRIVATE_UIDS)])
-    except OSError:
-        return _give_folder(view.folder, _CROWDED_UIDS[inode % len(_CROWDED_UIDS)])
-
-
-def become(uid: int) -> None:
     os.setgroups([])
-    os.setresgid(uid, uid, uid)
-    os.setresuid(uid, uid, uid)
-    # Changing uid hands /proc/self to root, and the CUDA driver reads and writes there.
-    prctl(_SET_DUMPABLE, 1)
+    digest = binascii.crc32(os.fsencode(view.folder))
+    try:
+        _become(_PRIVATE_UIDS[digest % len(_PRIVATE_UIDS)], view.folder)
+    except OSError:
+        _become(_CROWDED_UIDS[digest % len(_CROWDED_UIDS)], view.folder)
+
+
+def reclaim_folder(folder: str) -> None:
+    """Root without capabilities cannot enter a folder that an earlier command gave to a dropped uid."""
+    owner = os.stat(folder).st_uid
+    if os.geteuid() == 0 and (owner in _PRIVATE_UIDS or owner in _CROWDED_UIDS):
+        _give_folder(folder, owner, 0)
 
 
 def has_private_uid() -> bool:
@@ -95,17 +96,28 @@ def _check_access(view: View, own_root: bool) -> None:
             raise OSError(errno.EACCES, "closed to other users", path)
 
 
-def _give_folder(folder: str, uid: int) -> int:
-    os.chown(folder, uid, uid)
+def _become(uid: int, folder: str) -> None:
+    _give_folder(folder, 0, uid)
+    try:
+        os.setresgid(uid, uid, uid)
+        os.setresuid(uid, uid, uid)
+    except OSError:
+        _give_folder(folder, uid, 0)
+        raise
+    # Changing uid hands /proc/self to root, and the CUDA driver reads and writes there.
+    prctl(_SET_DUMPABLE, 1)
+
+
+def _give_folder(folder: str, old: int, new: int) -> None:
+    os.chown(folder, new, new)
     for _, folders, files, descriptor in os.fwalk(folder):
-        ours = []
+        given = []
         for name in folders + files:
             # Another command may be at work in the folder.
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(name, dir_fd=descriptor)
                 # A hard link shares its owner with a file elsewhere, such as the build cache.
-                if status.st_uid == 0 and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
-                    os.chown(name, uid, uid, dir_fd=descriptor, follow_symlinks=False)
-                    ours.append(name)
-        folders[:] = set(folders).intersection(ours)
-    return uid
+                if status.st_uid == old and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
+                    os.chown(name, new, new, dir_fd=descriptor, follow_symlinks=False)
+                    given.append(name)
+        folders[:] = set(folders).intersection(given)

@@ -1,5 +1,6 @@
 """Finds the parts of this host that Python, the compilers and the CUDA driver read."""
 
+import contextlib
 import functools
 import glob
 import importlib.util
@@ -54,8 +55,11 @@ def _find(_settings: tuple[str, ...]) -> tuple[Path, ...]:
         found += _parts(prefix) if _holds_user_files(prefix) else [prefix]
     for program in _compilers():
         found += [program, *_parts(program.resolve().parent.parent)]
-    searched = import_paths() + [path for name in SEARCH_VARIABLES for path in listed_in(name)]
-    found += [path for path in searched if not _holds_user_files(path)]
+    searched = [path for name in SEARCH_VARIABLES for path in listed_in(name)] + list(_linker_folders())
+    found += [path for path in import_paths() + searched if not _holds_user_files(path)]
+    # Some hosts link the driver in from elsewhere, and it loads its other libraries from beside itself.
+    drivers = [folder / "libcuda.so.1" for folder in searched if os.path.exists(folder / "libcuda.so.1")]
+    found += [path for driver in drivers for path in (driver, driver.resolve().parent) if not _holds_user_files(path)]
     return tuple(dict.fromkeys(path for path in found if os.path.exists(path)))
 
 
@@ -68,6 +72,12 @@ def _holds_user_files(folder: Path) -> bool:
 
 def _parts(prefix: Path) -> list[Path]:
     return [prefix / part for part in _PREFIX_PARTS]
+
+
+def _linker_folders() -> Iterator[Path]:
+    for name in sorted(glob.glob("/etc/ld.so.conf.d/*.conf")):
+        with contextlib.suppress(OSError), open(name, errors="replace") as file:
+            yield from (Path(line.strip()) for line in file if line.startswith("/"))
 
 
 def _compilers() -> Iterator[Path]:

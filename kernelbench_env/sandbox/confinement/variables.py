@@ -5,7 +5,7 @@ import site
 import sys
 from pathlib import Path
 
-from .policy import Policy
+from .policy import SKIP_VARIABLE, Policy
 from .toolchain import (
     COMPILER_VARIABLES,
     CUDA_VARIABLES,
@@ -53,6 +53,9 @@ def environment(policy: Policy) -> dict[str, str]:
         # Otherwise importing torch.utils.cpp_extension starts CUDA, which spoils later forks.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
+    if policy.skip_layers:
+        # A server started with this environment builds the policies of the runners that it forks.
+        variables[SKIP_VARIABLE] = ",".join(policy.skip_layers)
     if not policy.gpu:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables
