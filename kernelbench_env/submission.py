@@ -41,7 +41,7 @@ _FIRST_STATEMENT = re.compile(
 )
 # How a line of Python can start, once strings and comments are blanked.
 _PYTHON_LINE = re.compile(
-    r"$|[\s@\"(\[{]|\.\.\.|[rRbBfFuU]{1,2}\""
+    r"$|[\s@\"(){}\]]|\[(?!\w++\])|\.\.\.|[rRbBfFuU]{1,2}\""
     r"|(?:import|from|class|def|async|if|elif|else|for|while|try|except|finally|with|match|type"
     r"|assert|del|global|raise|pass)\b"
     r"|[^\W\d]\w*+(?:\.\w++)*+(?:[(\[]| *+(?:$|[-+*/|&%@<>^]{0,2}=|[,:][^=]*+=))"
@@ -113,7 +113,7 @@ def _is_quoted(text: str, position: int) -> bool:
     """Whether the tag or fence at a position is only mentioned: in a comment, a string or inline code."""
     before = text[max(0, position - _LOOK_BACK_CHARS) : position].rpartition("\n")[2]
     in_backticks = before.endswith("`") and not before.endswith("```")
-    in_quotes = before.count('"') % 2 == 1 and '"""' not in before
+    in_quotes = before.count('"') % 2 == 1 and not before.endswith('"""')
     return in_backticks or in_quotes or before.endswith(("('", " '")) or bool(_COMMENT_START.search(before))
 
 
