@@ -1,0 +1,238 @@
+"""The asyncio face of building. It never imports torch, and all that blocks runs in threads.
+
+Invariants: at most `workers` submissions compile at a time; identical requests in flight share one build, which
+stops when the last of them is cancelled; a cancelled call returns only when its compilers are gone; a fault of the
+host is a HostError and is never cached.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kernelbench_env.build import diagnostics
+from kernelbench_env.build.cache import Entry
+from kernelbench_env.build.pipeline import Pipeline
+from kernelbench_env.build.process import Job, Stopped
+from kernelbench_env.build.request import BuildRequest, inline_request
+from kernelbench_env.build.toolchain import Toolchain, probe
+from kernelbench_env.errors import HostError
+
+T = TypeVar("T")
+
+_KNOWN_GOOD = "torch::Tensor same(torch::Tensor x)"
+_SPARE_THREADS = 16  # for preparation and cache reads, which must not queue behind builds
+
+
+@dataclass(frozen=True)
+class Built:
+    path: Path
+    module_name: str
+    fast: bool
+    cached: bool
+    seconds: float
+    cpu_seconds: float
+    imports: frozenset[str]  # the library's undefined dynamic symbols, mangled
+
+
+@dataclass(frozen=True)
+class BuildFailure:
+    message: str
+    timed_out: bool
+    seconds: float
+    fast: bool = False
+    cached: bool = False
+    cpu_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    entry: Entry | None  # None after a timeout
+    cached: bool
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+
+@dataclass
+class _Shared:
+    task: asyncio.Future[Any]
+    waiters: int = 0
+
+
+class Builder:
+    def __init__(
+        self, cache_dir: Path, *, capability: str | None, workers: int, cache_bytes: int, fast: bool = True
+    ) -> None:
+        self._folder = cache_dir.absolute()
+        self._capability = capability
+        self._cache_bytes = cache_bytes
+        self._fast = fast
+        self._slots = asyncio.Semaphore(workers)
+        self._preparing = asyncio.Semaphore(max(workers, 2))
+        self._threads = ThreadPoolExecutor(workers + _SPARE_THREADS, thread_name_prefix="build")
+        self._pipeline: Pipeline | None = None
+        self._prepared = False
+        self._in_flight: dict[Hashable, _Shared] = {}
+        self._counts: Counter[str] = Counter()
+        self._cpu_seconds = 0.0
+        self._prepare_seconds = 0.0
+
+    @property
+    def toolchain(self) -> Toolchain | None:
+        """None until the host has been probed."""
+        return self._pipeline.toolchain if self._pipeline else None
+
+    async def start(self, cuda: bool) -> None:
+        """Makes what builds share, and refuses a host that cannot build a known-good extension."""
+        pipeline = await self._probed()
+        if cuda and pipeline.toolchain.cuda is None:
+            raise HostError(pipeline.toolchain.cuda_problem)
+        await self._prepare(pipeline)
+        if pipeline.prebuilt is not None:  # a stock build would cost a minute
+            request = _known_good(cuda)
+            outcome = await self._outcome(pipeline, request, float("inf"))
+            if outcome.entry and outcome.entry.errors:
+                pipeline.cache.forget(pipeline.key(request))
+                message = diagnostics.render(outcome.entry.errors, request.files(), "")
+                raise HostError(f"This host cannot build a known-good extension ({pipeline.toolchain}):\n{message}")
+
+    async def build(self, request: BuildRequest, *, timeout: float, source: str = "") -> Built | BuildFailure:
+        """`source` is the submission's Python file, whose line numbers the errors then carry."""
+        pipeline = await self._probed()
+        if request.with_cuda and pipeline.toolchain.cuda is None:
+            if pipeline.toolchain.cuda_is_broken:
+                raise HostError(pipeline.toolchain.cuda_problem)
+            return BuildFailure(f"CUDA code cannot be built. {pipeline.toolchain.cuda_problem}", False, 0.0)
+        joined = (pipeline.key(request), timeout) in self._in_flight
+        outcome = await self._outcome(pipeline, request, timeout)
+        entry, cached = outcome.entry, outcome.cached or joined
+        cpu_seconds = 0.0 if cached else outcome.cpu_seconds
+        self._cpu_seconds += cpu_seconds
+        self._counts.update(requests=1, cached=int(cached), timeouts=int(entry is None))
+        if entry is None:
+            message = f"The build did not finish within {timeout:g} s."
+            return BuildFailure(message, True, outcome.seconds, cpu_seconds=cpu_seconds)
+        self._counts.update(
+            compiled=int(not cached), fast=int(entry.fast and not cached), failed=int(bool(entry.errors))
+        )
+        if entry.errors:
+            message = await self._in_thread(lambda job: diagnostics.render(entry.errors, request.files(), source))
+            return BuildFailure(message, False, outcome.seconds, entry.fast, cached, cpu_seconds)
+        path = pipeline.cache.library(pipeline.key(request))
+        return Built(path, request.module_name, entry.fast, cached, outcome.seconds, cpu_seconds, entry.imports)
+
+    async def build_library(self, source: str) -> Path:
+        """Builds a trusted C++ file of ours against libtorch, for ctypes."""
+        pipeline = await self._probed()
+        return await self._shared(source, lambda: self._in_thread(lambda job: pipeline.build_library(job, source)))
+
+    def metrics(self) -> dict[str, float]:
+        counts = self._counts
+        return {
+            "build/requests": counts["requests"],
+            "build/failures": counts["failed"],
+            "build/timeouts": counts["timeouts"],
+            "build/queued": counts["queued"],
+            "build/running": counts["running"],
+            "build/cache_hit_share": counts["cached"] / max(counts["requests"], 1),
+            "build/fast_path_share": counts["fast"] / max(counts["compiled"], 1),
+            "build/cpu_seconds": self._cpu_seconds,
+            "build/prepare_seconds": self._prepare_seconds,
+        }
+
+    async def _probed(self) -> Pipeline:
+        def make(job: Job) -> Pipeline:
+            toolchain = probe(job, self._folder / "toolchains", self._capability)
+            return Pipeline(self._folder, toolchain, self._cache_bytes, self._fast)
+
+        if self._pipeline is None:
+            pipeline = await self._shared("probe", lambda: self._in_thread(make))
+            self._pipeline = self._pipeline or pipeline
+        return self._pipeline
+
+    async def _prepare(self, pipeline: Pipeline) -> None:
+        async def step(work: Callable[[Job], object]) -> None:
+            async with self._preparing:
+                await self._in_thread(work)
+
+        async def steps() -> None:
+            started = time.monotonic()
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for work in pipeline.prebuilt.steps() if pipeline.prebuilt else ():
+                        group.create_task(step(work))
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+            self._prepared, self._prepare_seconds = True, time.monotonic() - started
+
+        if not self._prepared:
+            await self._shared("prepare", steps)
+
+    async def _outcome(self, pipeline: Pipeline, request: BuildRequest, timeout: float) -> _Outcome:
+        key = pipeline.key(request)
+
+        def compile_(job: Job) -> _Outcome:
+            try:
+                entry: Entry | None = pipeline.build(job, request)
+            except Stopped:
+                entry = None
+            return _Outcome(entry, False, job.seconds, job.cpu_seconds)
+
+        async def obtain() -> _Outcome:
+            if entry := await self._in_thread(lambda job: pipeline.cache.get(key)):
+                return _Outcome(entry, cached=True)
+            with self._counting("queued"):
+                await self._slots.acquire()
+            try:
+                with self._counting("running"):
+                    return await self._in_thread(compile_, timeout)
+            finally:
+                self._slots.release()
+
+        return await self._shared((key, timeout), obtain)
+
+    @contextlib.contextmanager
+    def _counting(self, gauge: str) -> Iterator[None]:
+        self._counts[gauge] += 1
+        try:
+            yield
+        finally:
+            self._counts[gauge] -= 1
+
+    async def _shared(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        if key not in self._in_flight:
+            self._in_flight[key] = _Shared(asyncio.ensure_future(work()))
+        shared = self._in_flight[key]
+        shared.waiters += 1
+        try:
+            return await asyncio.shield(shared.task)
+        finally:
+            shared.waiters -= 1
+            if not shared.waiters:
+                del self._in_flight[key]
+                if shared.task.cancel():
+                    await asyncio.wait([shared.task])
+
+    async def _in_thread(self, work: Callable[[Job], T], timeout: float = float("inf")) -> T:
+        job = Job(timeout)
+        future = asyncio.get_running_loop().run_in_executor(self._threads, work, job)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            job.cancelled.set()
+            await asyncio.gather(future, return_exceptions=True)
+            raise
+        except OSError as error:
+            raise HostError(f"This host cannot build: {error}") from error
+
+
+def _known_good(cuda: bool) -> BuildRequest:
+    if not cuda:
+        return inline_request("known_good", f"{_KNOWN_GOOD} {{ return x; }}", functions="same")
+    kernel = f"__global__ void idle() {{}}\n{_KNOWN_GOOD} {{ idle<<<1, 1>>>(); return x; }}"
+    return inline_request("known_good", f"{_KNOWN_GOOD};", kernel, functions="same")

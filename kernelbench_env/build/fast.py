@@ -1,0 +1,221 @@
+"""The fast build of `load_inline` code. It gives the stock build's outcome, or raises NotUnderstood."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from kernelbench_env.build import blame, diagnostics, flags, symbols
+from kernelbench_env.build.bindings import with_light_binding
+from kernelbench_env.build.diagnostics import Diagnostic
+from kernelbench_env.build.flags import HostFlags
+from kernelbench_env.build.outline import Unbalanced
+from kernelbench_env.build.prebuilt import NATIVE, Prebuilt, Weight, cuda_builtins
+from kernelbench_env.build.process import Workshop
+from kernelbench_env.build.request import CUDA, MAIN, BuildRequest
+from kernelbench_env.build.split import TORCH_WORD, Halves, split
+from kernelbench_env.build.text import DIRECTIVE, NotUnderstood, defined_macros, edited, includes, masked, words
+from kernelbench_env.build.toolchain import Toolchain
+
+Errors = tuple[Diagnostic, ...]
+
+_WHOLE_OF_TORCH = {"torch/extension.h", "torch/torch.h"}
+_COVERED_BY_LIGHT = _WHOLE_OF_TORCH | {"torch/all.h", "torch/types.h", "ATen/ATen.h"}
+_HALF = re.compile(r"\bhalf2?\b|__half|2half|bfloat16")
+_HALF_HEADERS = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n"
+# What a kernel may take from torch's headers, each added only for code that mentions it.
+_DEVICE_HEADERS = {
+    _HALF: _HALF_HEADERS,
+    re.compile(r"\bstd\b"): "".join(
+        f"#include <{name}>\n" for name in ("algorithm", "limits", "type_traits", "utility")
+    ),
+    re.compile(r"\bCU[a-z_]|\bCUDA_VERSION\b"): "#include <cuda.h>\n",
+    re.compile(r"\b(?:Half|BFloat16)\b"): "#include <c10/util/Half.h>\n#include <c10/util/BFloat16.h>\n",
+    re.compile(r"\bC10_(?!CUDA_)|\bCUDA_KERNEL_ASSERT\b"): "#include <c10/macros/Macros.h>\n",
+    re.compile(r"TensorAccessor"): "#include <ATen/core/TensorAccessor.h>\n",
+    re.compile(r"\bacc_type\b"): "#include <ATen/AccumulateType.h>\n",
+    re.compile(
+        r"\b(?:at|torch)::"
+    ): "namespace c10 {} namespace at { using namespace c10; } namespace torch { using namespace at; }\n",
+}
+_builtins = cache(cuda_builtins)
+
+
+class Rejected(Exception):
+    """Errors that are surely the submission's."""
+
+    def __init__(self, errors: Errors) -> None:
+        self.errors = errors
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that can be decided without a compiler."""
+
+    files: dict[str, str]
+    main_flags: HostFlags
+    link_flags: list[str]
+    halves: Halves | None = None
+    nvcc_flags: tuple[str, ...] = ()
+    host_flags: HostFlags = HostFlags()  # noqa: RUF009 (frozen)
+
+
+def plan(request: BuildRequest, toolchain: Toolchain) -> Plan:
+    if request.sources or request.include_paths or not request.implicit_headers:
+        raise NotUnderstood("the submission chooses its own files or headers")
+    files = request.files()
+    if any(re.search(r"\r(?!\n)|\\\r|\x00", text) for text in files.values()):
+        raise NotUnderstood("unusual line ends")
+    main_flags, link_flags = flags.host_flags(request.cflags, toolchain.cpp.cflags), flags.link_flags(request.ldflags)
+    if CUDA not in files:
+        return Plan(files, main_flags, link_flags)
+    if not request.with_cuda or toolchain.cuda is None:
+        raise NotUnderstood("CUDA sources without CUDA")
+    nvcc_flags, host_flags = flags.cuda_flags(request.cuda_cflags, toolchain.cuda.cuda_cflags)
+    try:
+        halves = split(files[CUDA])
+    except Unbalanced as error:
+        raise _unbalanced(error, files[CUDA], request) from None
+    return Plan(files, main_flags, link_flags, halves, tuple(nvcc_flags), host_flags)
+
+
+def _unbalanced(error: Unbalanced, text: str, request: BuildRequest) -> Exception:
+    """No compiler accepts it, unless the preprocessor drops or supplies a bracket."""
+    for directive in DIRECTIVE.finditer(masked(text)):
+        uneven = any(directive[0].count(a) != directive[0].count(b) for a, b in ("()", "[]", "{}"))
+        if directive["word"].startswith("if") or (directive["word"] == "define" and (uneven or "..." in directive[0])):
+            return NotUnderstood("brackets that depend on the preprocessor")
+    if re.search(r"<%|%>|<:(?!:)|:>|\\\n", DIRECTIVE.sub("", masked(text))):
+        return NotUnderstood("digraphs or spliced lines")
+    return Rejected((Diagnostic(text=str(error), file=CUDA, line=text.count("\n", 0, error.position) + 1),))
+
+
+class FastBuild:
+    def __init__(self, shop: Workshop, request: BuildRequest, toolchain: Toolchain, prebuilt: Prebuilt) -> None:
+        self._shop = shop
+        self._request = request
+        self._toolchain = toolchain
+        self._prebuilt = prebuilt
+        self._commands = toolchain.cuda if request.with_cuda and toolchain.cuda else toolchain.cpp
+        self._name = f"-DTORCH_EXTENSION_NAME={request.module_name}"
+        self._plan = plan(request, toolchain)
+        self._vocabulary = prebuilt.vocabulary(shop.job)
+        self._objects: list[str] = []
+
+    def run(self) -> None:
+        """Leaves the library in the workshop, under the module's name, or raises Rejected or NotUnderstood."""
+        steps: list[Callable[[], None]] = [self._main]
+        if (halves := self._plan.halves) is not None:
+            # The host object says which template kernels are needed. Otherwise a kernel's errors matter most.
+            steps = [lambda: self._device_half(halves), lambda: self._host_half(halves)]
+            steps = [*(reversed(steps) if halves.has_templates else steps), self._main]
+        doubts = []
+        for step in steps:
+            try:
+                step()
+            except NotUnderstood as doubt:
+                doubts.append(doubt)  # a later step may still find a sure error, and spare the stock build
+        if doubts:
+            raise doubts[0]
+        self._link()
+
+    def _main(self) -> None:
+        errors = self._host_code(MAIN, self._plan.files[MAIN], "", self._plan.main_flags)
+        if errors:
+            # The stock build gives g++ this same text, but an error with no line may come from how we called it.
+            raise Rejected(errors) if errors[0].file else NotUnderstood(errors[0].text)
+
+    def _host_half(self, halves: Halves) -> None:
+        code = masked(halves.host)
+        prelude = NATIVE["host.h"] + (_HALF_HEADERS if _HALF.search(code) else "")
+        has_everything = any(match["header"] in _WHOLE_OF_TORCH for match in includes(halves.host))
+        if not has_everything and re.search(r"\bPy[A-Z_]|PYBIND11|\bpy::|parallel_|_num_threads", code):
+            raise NotUnderstood("the .cu file may lack a header")
+        errors = self._host_code(CUDA, halves.host, prelude, self._plan.host_flags, has_everything)
+        if errors:
+            assert self._toolchain.cuda_home is not None
+            sure = blame.holds_under_nvcc(errors[0], halves, _builtins(self._toolchain.cuda_home))
+            raise Rejected(errors) if sure else NotUnderstood(errors[0].text)
+
+    def _host_code(self, file: str, text: str, prelude: str, options: HostFlags, may_use_full: bool = True) -> Errors:
+        """Compiles with the lightest header that will do. Returns errors only if the full header has them too."""
+        start = f'{prelude}#line 1 "{file}"\n'
+        light = edited(text, [(m.start(), m.end(), "") for m in includes(text) if m["header"] in _COVERED_BY_LIGHT])
+        light = with_light_binding(light, self._request.module_name)
+        code = masked(light)
+        if not (words(code) - defined_macros(code)) & self._vocabulary.beyond_light:
+            errors = self._gxx(file, start + light, "light", options)
+            if not errors or blame.holds_with_full_header(errors[0], self._vocabulary):
+                return errors
+            if options.codegen:
+                # Broken code should not wait for the full header to be precompiled with its flags.
+                checked = self._gxx(file, start + text, "full", HostFlags((), options.macros), "-fsyntax-only")
+                if checked[:1] == errors[:1]:
+                    return checked
+        errors = self._gxx(file, start + text, "full", options)
+        if not errors and not may_use_full:
+            raise NotUnderstood("the .cu file may lack a header")
+        return errors
+
+    def _gxx(self, file: str, text: str, weight: Weight, options: HostFlags, action: str = "-c") -> Errors:
+        header = self._prebuilt.header(self._shop.job, weight, options.codegen)
+        source, output = f"{file}.host.cpp", f"{file}.host.o"
+        self._shop.write(source, text + "\n")
+        command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.macros]
+        result = self._shop.run(
+            [*command, "-include", str(header), "-w", "-fmax-errors=8", action, source, "-o", output]
+        )
+        if result.ok and action == "-c":
+            self._objects.append(output)
+        return () if result.ok else diagnostics.parse(result.output, self._plan.files)
+
+    def _device_half(self, halves: Halves) -> None:
+        text = halves.device + "\n" + (self._instantiations(halves) if halves.has_templates else "")
+        code = masked(text)
+        used = words(DIRECTIVE.sub("", code))
+        macros = [m[0] for m in DIRECTIVE.finditer(code) if m["word"] != "include"]
+        # A macro that only the host code uses, such as CHECK_INPUT, may mention anything.
+        relevant = "\n".join(
+            m for m in macros if not defined_macros(m) or defined_macros(m) & used or not TORCH_WORD.search(m)
+        )
+        hidden = (used | words(relevant)) & self._vocabulary.beyond_device - defined_macros(code)
+        if hidden := {name for name in hidden if not name.startswith(("C10_", "CUDA_KERNEL_ASSERT"))}:
+            raise NotUnderstood(f"a kernel uses the macro {min(hidden)}")
+        visible = DIRECTIVE.sub("", code) + relevant
+        prelude = NATIVE["device.h"] + "".join(
+            text for pattern, text in _DEVICE_HEADERS.items() if pattern.search(visible)
+        )
+        self._shop.write("device.cu", f'{prelude}#line 1 "{CUDA}"\n{text}')
+        command = [self._toolchain.nvcc, self._name, *self._plan.nvcc_flags, "-c", "device.cu", "-o", "device.o"]
+        if tuple(map(int, (self._toolchain.nvcc_version or "0").split("."))) >= (12, 8):
+            command.append("-static-global-template-stub=false")  # or the host half could not link to them
+        result = self._shop.run(command)
+        if not result.ok:
+            errors = diagnostics.parse(result.output, self._plan.files)
+            sure = blame.holds_with_host_half(errors[0], halves, text)
+            raise Rejected(errors) if sure else NotUnderstood(errors[0].text)
+        self._objects.append("device.o")
+
+    def _instantiations(self, halves: Halves) -> str:
+        wanted = symbols.undefined(self._shop, f"{CUDA}.host.o", "--demangle") or []
+        template = re.compile(rf"void (?:\w+::)*(?:{'|'.join(halves.kernels)})<")
+        explicit = re.findall(r"\btemplate\s+__global__\s+void\s+(\w+)", masked(halves.device))
+        needed = [name for name in wanted if template.match(name) and not words(name.partition("<")[0]) & set(explicit)]
+        return "".join(f"template __global__ {name};\n" for name in needed)
+
+    def _link(self) -> None:
+        job, library = self._shop.job, f"{self._request.module_name}.so"
+        objects = [*sorted(self._objects, key="device.o".__eq__), str(self._prebuilt.binding(job))]
+        stubs = [f"-L{self._prebuilt.link_stubs(job)}", "-Wl,--no-as-needed"]
+        libraries = [*self._plan.link_flags, *self._commands.ldflags]
+        result = self._shop.run([self._toolchain.cxx, *objects, *stubs, *libraries, "-o", library])
+        if not result.ok:
+            raise NotUnderstood(diagnostics.parse(result.output, {})[0].text)
+        if (halves := self._plan.halves) is not None:
+            missing = symbols.undefined(self._shop, library, "--dynamic", "--demangle") or []
+            names = halves.kernels | halves.device_names
+            if any(
+                (name := re.match(r"(?:void )?(?:(?!at::|c10::|std::)\w+::)*(\w+)[<(]", s)) and name[1] in names
+                for s in missing
+            ):
+                raise NotUnderstood("the halves do not link up")

@@ -1,0 +1,30 @@
+// What nvcc gives the host code of a .cu file, for when g++ compiles that code alone.
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cmath>
+
+extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared = 0, cudaStream_t stream = 0);
+
+// The same overloads as CUDA's, so that min(int, int64_t) is as ambiguous here as it is there.
+#define KBE_INTEGERS(Result, A, B)                                                   \
+  static inline Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
+  static inline Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
+#define KBE_WIDTH(T)                               \
+  KBE_INTEGERS(T, T, T)                            \
+  KBE_INTEGERS(unsigned T, unsigned T, unsigned T) \
+  KBE_INTEGERS(unsigned T, T, unsigned T)          \
+  KBE_INTEGERS(unsigned T, unsigned T, T)
+#define KBE_REALS(Result, A, B)                                   \
+  static inline Result min(A a, B b) { return std::fmin(a, b); } \
+  static inline Result max(A a, B b) { return std::fmax(a, b); }
+KBE_WIDTH(int)
+KBE_WIDTH(long)
+KBE_WIDTH(long long)
+KBE_REALS(float, float, float)
+KBE_REALS(double, double, double)
+KBE_REALS(double, float, double)
+KBE_REALS(double, double, float)
+#undef KBE_INTEGERS
+#undef KBE_WIDTH
+#undef KBE_REALS
