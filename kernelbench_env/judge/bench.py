@@ -1,0 +1,103 @@
+"""A problem made ready on the device: everything about it that does not depend on the submission."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kernelbench_env.judge.checker import Checker
+from kernelbench_env.judge.compare import all_finite
+from kernelbench_env.judge.inputs import NATIVE, STRICT_DISTRIBUTIONS
+from kernelbench_env.judge.jobs import Job, Stage
+from kernelbench_env.judge.reference import BadProblem, Case, Reference
+from kernelbench_env.sandbox.buffers import lay_out, tensors_in
+from kernelbench_env.sandbox.device import Device
+from kernelbench_env.sandbox.tracing import Tracer
+from kernelbench_env.verdict import Baseline
+
+
+class Bench:
+    """Holds the reference's weights between submissions, but no inputs or outputs."""
+
+    def __init__(
+        self, job: Job, device: Device, tracer: Tracer, baseline: Baseline, announce: Callable[[Stage], None]
+    ) -> None:
+        self.problem = job.problem
+        self.distributions: list[str] = []
+        self._compiled: Callable[..., Any] | None = None
+        strict = device.protocol == "strict"
+        with _blaming_problem():
+            self.reference = Reference(job.problem, device)
+            self.checker = Checker(self.reference)
+            self._survey(self.reference.run(NATIVE), tracer, baseline)
+        times = []
+        for distribution in STRICT_DISTRIBUTIONS if strict else (NATIVE,) * 3:
+            if distribution in job.fatal_distributions:
+                continue
+            announce(Stage(distribution=distribution))
+            # A reference that refuses the varied inputs is still graded on its own.
+            with contextlib.suppress(BadProblem), _blaming_problem():
+                case = self.reference.run(distribution)
+                if all_finite(case.expected):
+                    times.append(self.baseline_ms(case))
+                    self.distributions.append(distribution)
+                del case
+        announce(Stage())
+        if not times:
+            raise BadProblem("Its reference's output is not finite.")
+        self.distributions = list(dict.fromkeys(self.distributions))
+        self.alone_ms = statistics.median(times)
+        """The baseline's time with no submission on the device."""
+
+    def baseline_ms(self, case: Case) -> float:
+        return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
+
+    def _survey(self, case: Case, tracer: Tracer, baseline: Baseline) -> None:
+        reference, inputs = self.reference, tensors_in(case.inputs)
+        slots, self.buffer_bytes = lay_out(inputs + case.expected)
+        self.input_slots, self.output_slots = slots[: len(inputs)], tuple(slots[len(inputs) :])
+        self.moved_bytes = sum(t.nbytes for t in (*inputs, *case.expected, *reference.model.parameters()))
+        with reference.rewound(case) as values, self._measuring_memory():
+            self.work = tracer.trace(reference.model, values, case.call_seed)[1]
+        if baseline != "eager":
+            self._compile(case, only_if_faster=baseline == "fastest")
+        if reference.device.protocol == "strict" and all_finite(case.expected):
+            # Calibrating is the judge's greatest need for memory. Done now, torch's allocator holds on to enough.
+            self.checker.calibrate(case)
+
+    @contextlib.contextmanager
+    def _measuring_memory(self) -> Iterator[None]:
+        """Sets `runner_bytes`, the device memory that a runner would need for the reference itself."""
+        self.runner_bytes = sum(weight.nbytes for weight in self.reference.model.parameters())
+        if not self.reference.device.is_gpu:
+            yield
+            return
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield
+        self.runner_bytes += torch.cuda.max_memory_allocated() - before
+
+    def _compile(self, case: Case, only_if_faster: bool) -> None:
+        torch.compiler.reset()
+        compiled = torch.compile(self.reference.model)
+        try:
+            compiled_ms = min(self.reference.time_again(compiled, case) for _ in range(5))
+        except Exception:
+            if only_if_faster:
+                return
+            raise
+        eager_ms = min(self.reference.time_again(self.reference.model, case) for _ in range(5))
+        if not only_if_faster or compiled_ms < eager_ms:
+            self._compiled = compiled
+
+
+@contextlib.contextmanager
+def _blaming_problem() -> Iterator[None]:
+    try:
+        yield
+    except (BadProblem, torch.OutOfMemoryError, MemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        raise BadProblem(f"Its reference fails: {type(error).__name__}: {str(error)[:500]}") from error

@@ -1,0 +1,63 @@
+"""What the pool and a judge say to each other. Both are trusted, so these travel pickled. Imports no torch."""
+
+from dataclasses import dataclass
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.problem import Problem
+from kernelbench_env.sandbox.messages import Extension, NeedsBuild
+from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
+
+MAX_MESSAGE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The device that a judge owns."""
+
+    settings: ScoringSettings
+    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it; None for the CPU
+    core: int | None  # the CPU device's one core
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The probe is built while the judge imports torch, so its path comes as the first job."""
+
+    probe: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """Grade `code`, or audit the problem if there is none."""
+
+    problem: Problem
+    code: str | None
+    extensions: tuple[Extension, ...]
+    run_timeout: float
+    fatal_distributions: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Cancel:
+    pass
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the judge is about to do, so that the pool knows whom to blame if it dies."""
+
+    distribution: str | None = None  # the reference is about to see these inputs for the first time
+    submission: bool = False
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The job failed through no fault of the submission's."""
+
+    message: str
+    fatal: bool = False  # the judge is exiting
+    of_problem: bool = False  # another try would end the same way
+    shortage: bool = False  # of memory or disk, which is never held against a submission
+
+
+Outcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel

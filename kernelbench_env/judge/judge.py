@@ -1,0 +1,264 @@
+"""The judge of one device. It never imports or unpickles anything that came from a submission."""
+
+import contextlib
+import gc
+import logging
+import platform
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from kernelbench_env.errors import HostError
+from kernelbench_env.judge import audit, own_work
+from kernelbench_env.judge.bench import Bench
+from kernelbench_env.judge.ceilings import Ceilings
+from kernelbench_env.judge.jobs import Assignment, Job, Stage
+from kernelbench_env.judge.reference import BadProblem
+from kernelbench_env.judge.timing import Timing
+from kernelbench_env.judge.trial import Trial
+from kernelbench_env.sandbox import driver
+from kernelbench_env.sandbox.buffers import SharedBuffer
+from kernelbench_env.sandbox.device import Device
+from kernelbench_env.sandbox.messages import Attach, Start
+from kernelbench_env.sandbox.process import Rejected, RunnerProcess
+from kernelbench_env.sandbox.tracing import Tracer
+from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+
+logger = logging.getLogger(__name__)
+
+# Kept free for the next runner's context and for fragmentation in the judge's allocator.
+HEADROOM_BYTES = 3 << 30
+
+
+class Judge:
+    def __init__(
+        self,
+        assignment: Assignment,
+        probe: str,
+        server: socket.socket,
+        interrupt: socket.socket,
+        announce: Callable[[Stage], None],
+    ) -> None:
+        self._assignment, self._settings = assignment, assignment.settings
+        self._server, self._interrupt, self._announce = server, interrupt, announce
+        if assignment.gpu is not None and not torch.cuda.is_available():
+            raise HostError(
+                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that suits the driver."
+            )
+        kind = "cpu" if assignment.gpu is None else "cuda"
+        self._start = Start(kind, self._settings.protocol, self._settings.precision, probe)  # type: ignore[arg-type]
+        self._spare: RunnerProcess | None = None
+        self._spare_is_ready = False
+        self._runner: RunnerProcess | None = None
+        self._bench: Bench | None = None
+        self._buffer: SharedBuffer | None = None
+        self._start_spare()
+        self.device = Device(kind, self._settings.protocol, self._settings.precision)
+        self._tracer = Tracer(probe, self.device)
+        self.device.warm_libraries()
+        self._await_spare()
+        self._idle_ms = self.device.idle_ms()
+        self._ceilings = Ceilings.measure(self.device)
+        self._ipc = self.device.is_gpu and self._ipc_works()
+        self.info = self._describe()
+
+    def grade(self, job: Job) -> Verdict:
+        assert job.code is not None
+        stages: dict[str, float] = {}
+        with _stopwatch(stages, "reference"):
+            self._await_spare()
+            bench = self._prepare(job)
+        with _stopwatch(stages, "start"):
+            runner, allowance = self._take_runner(bench)
+            assert self._buffer is not None
+            trial = Trial(bench, runner, self._buffer, job.run_timeout)
+            trial.rehearse()
+        self._announce(Stage(submission=True))
+        fields: dict[str, Any]
+        try:
+            with self._blaming_hoarder(allowance):
+                with _stopwatch(stages, "check"):
+                    # The next runner starts up during the calls that are not timed.
+                    self._start_spare()
+                    trial.load(job.code, job.extensions)
+                    trial.check()
+                    self._await_spare()
+                with _stopwatch(stages, "time"):
+                    fields = self._paid(trial.time(self._idle_ms), bench, trial)
+        except Rejected as rejected:
+            fields = {"status": rejected.status, "feedback": rejected.feedback}
+        if trial.traced:
+            fields["own_work"] = own_work.share(bench.work, trial.traced)
+        return Verdict(**fields, launched=runner.launched, stage_seconds=stages)
+
+    def audit(self, job: Job) -> Audit:
+        reference_ms = None
+        try:
+            self._await_spare()
+            bench = self._prepare(job)
+            reference_ms, reason = bench.alone_ms, audit.objection(bench)
+            self._allowance(bench)
+        except BadProblem as error:
+            reason = str(error)
+        return Audit(
+            trainable=reason is None,
+            reason=reason or "",
+            device=self.info.name,
+            precision=self._settings.precision,
+            reference_ms=reference_ms,
+        )
+
+    def end_turn(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
+
+    def _paid(self, timing: Timing, bench: Bench, trial: Trial) -> dict[str, Any]:
+        speedup = timing.reference_ms / timing.kernel_ms
+        times = f"{timing.kernel_ms:.4g} ms against the reference's {timing.reference_ms:.4g} ms"
+        return vars(timing) | {
+            "status": Status.CORRECT,
+            "feedback": f"Correct. {times}: a speedup of {speedup:.3g}.",
+            "speedup": speedup,
+            "limit_ms": self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions),
+            "hotspots": trial.traced[-1].hotspots if trial.traced else (),
+        }
+
+    def _prepare(self, job: Job) -> Bench:
+        if self._bench is not None and self._bench.problem.digest == job.problem.digest:
+            return self._bench
+        self._drop_bench()
+        try:
+            bench = Bench(job, self.device, self._tracer, self._settings.baseline, self._announce)
+            self._buffer = SharedBuffer.create(bench.buffer_bytes, self._ipc)
+        except (torch.OutOfMemoryError, MemoryError):
+            if self.device.is_gpu and self._foreign_bytes() > HEADROOM_BYTES:
+                raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.") from None
+            raise BadProblem(f"It is too large for {self.info.name}.") from None
+        self._bench = bench
+        return bench
+
+    def _drop_bench(self) -> None:
+        self._bench = None
+        if self._buffer is not None:
+            self._buffer.close()
+            self._buffer = None
+        gc.collect()
+        if self.device.is_gpu:
+            torch.cuda.empty_cache()
+
+    def _allowance(self, bench: Bench) -> int:
+        """The device memory that a runner may take: all that the judge has not reserved."""
+        if not self.device.is_gpu:
+            return 0
+        allowance = torch.cuda.mem_get_info()[0] - HEADROOM_BYTES
+        if allowance < bench.runner_bytes:
+            if self._foreign_bytes() > HEADROOM_BYTES:
+                raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.")
+            raise BadProblem(f"It is too large for {self.info.name}: too little memory is left for a submission.")
+        return allowance
+
+    def _foreign_bytes(self) -> int:
+        """Device memory in use by anything but the judge's tensors. Contexts, the judge's included, take some."""
+        free, total = torch.cuda.mem_get_info()
+        shared = self._buffer.size if self._buffer is not None and self._ipc else 0
+        return total - free - torch.cuda.memory_reserved() - shared
+
+    @contextlib.contextmanager
+    def _blaming_hoarder(self, allowance: int) -> Iterator[None]:
+        """Torch's allocator holds a runner to its allowance, but `cudaMalloc` does not."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, HostError):
+            if not self.device.is_gpu:
+                raise
+            before = self._foreign_bytes()
+            self.end_turn()
+            if before - self._foreign_bytes() > allowance + HEADROOM_BYTES // 3:
+                feedback = f"Out of memory: it took more than its {allowance / 2**30:.1f} GiB of the device."
+                raise Rejected(Status.RUNTIME_ERROR, feedback) from None
+            raise
+
+    def _take_runner(self, bench: Bench) -> tuple[RunnerProcess, int]:
+        assert self._buffer is not None
+        allowance = self._allowance(bench)
+        return self._attach(self._buffer, allowance), allowance
+
+    def _attach(self, buffer: SharedBuffer, allowance: int) -> RunnerProcess:
+        self._await_spare()
+        assert self._spare is not None
+        runner = self._runner = self._spare
+        self._spare = None
+        runner.send(
+            Attach(buffer.handle, buffer.size, allowance), [] if buffer.descriptor is None else [buffer.descriptor]
+        )
+        runner.ready()
+        return runner
+
+    def _start_spare(self) -> None:
+        if self._spare is None:
+            gpu, core = self._assignment.gpu, self._assignment.core
+            self._spare = RunnerProcess(self._server, self._interrupt, gpu, core)
+            self._spare_is_ready = False
+            self._spare.start(self._start)
+
+    def _await_spare(self) -> None:
+        """Starting a runner uses the device, so nothing is timed until it is over."""
+        self._start_spare()
+        if self._spare is not None and not self._spare_is_ready:
+            try:
+                self._layers = self._spare.ready().layers
+            except HostError:
+                spare, self._spare = self._spare, None
+                spare.close()
+                raise
+            self._spare_is_ready = True
+
+    def _ipc_works(self) -> bool:
+        try:
+            with contextlib.closing(SharedBuffer.create(1, ipc=True)) as buffer:
+                try:
+                    self._attach(buffer, HEADROOM_BYTES)
+                finally:
+                    self.end_turn()
+        except (driver.DriverError, HostError) as error:
+            logger.warning("CUDA IPC does not work here, so tensors cross in host memory, which is slow: %s", error)
+            return False
+        return True
+
+    def _describe(self) -> DeviceInfo:
+        language, layers = self._settings.language, self._layers
+        if not self.device.is_gpu:
+            memory = psutil.virtual_memory().total
+            return DeviceInfo(
+                kind="cpu", name=_cpu_name(), language=language or "cpp", memory_bytes=memory, confinement=layers
+            )
+        gpu = torch.cuda.get_device_properties(0)
+        return DeviceInfo(
+            kind="cuda",
+            name=gpu.name,
+            language=language or "cuda",
+            capability=f"{gpu.major}.{gpu.minor}",
+            memory_bytes=gpu.total_memory,
+            confinement=layers,
+        )
+
+
+def _cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"CPU ({name})"
+
+
+@contextlib.contextmanager
+def _stopwatch(stages: dict[str, float], name: str) -> Iterator[None]:
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        stages[name] = time.monotonic() - started

@@ -1,0 +1,48 @@
+"""Whether a submission's own kernels took over any of the reference's work."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from kernelbench_env.sandbox.arithmetic import is_arithmetic
+from kernelbench_env.sandbox.messages import Extension, Work
+
+# ATen's kernels, called past the dispatcher and so past the probe. The match ends at a mangled name's length.
+DIRECT_CALL = re.compile(r"_ZN2at(?:6native|3cpu|4cuda|\d+composite[a-z]+|4_ops(?=.*redispatch))(\d+)")
+PROBE_SWITCHES = re.compile(r"_ZN2at\d+(enableRecordFunction|clearCallbacks|clearGlobalCallbacks|\w+able?Callback)")
+
+
+def share(reference: Work, traced: Sequence[Work]) -> float:
+    """How much of torch's work is gone, in the call where the least was. More kernels cannot raise this."""
+    if reference.arithmetic:
+        return max(0.0, 1 - max(work.arithmetic for work in traced) / reference.arithmetic)
+    if reference.moved:  # a problem that only rearranges data
+        return max(0.0, 1 - max(work.moved + work.arithmetic for work in traced) / reference.moved)
+    return 1.0
+
+
+def objection(reference: Work, traced: Sequence[Work], launched: bool, extensions: Sequence[Extension]) -> str | None:
+    """Feedback if the submission took over nothing."""
+    if not launched:
+        return "The output is right, but no kernel of your own was launched."
+    unseen = [work.unseen for work in traced if work.unseen]
+    unseen += [name for extension in extensions for name in _direct_calls(extension.imports)]
+    if unseen:
+        return f"The output is right, but the work went through {unseen[0]}, which is not a kernel of your own."
+    if share(reference, traced) == 0:
+        return "The output is right, but torch still does at least as much arithmetic as in the reference."
+    if reference.arithmetic and not any(work.new_values for work in traced):
+        return "The output is right, but torch computed every value: your kernels only pass data along."
+    return None
+
+
+def _direct_calls(symbols: Iterable[str]) -> Iterable[str]:
+    for symbol in sorted(symbols):
+        if switch := PROBE_SWITCHES.match(symbol):
+            yield f"ATen under at::{switch[1]}"
+        elif match := DIRECT_CALL.match(symbol):
+            name = symbol[match.end() : match.end() + int(match[1])]
+            words = name.removeprefix("structured_").split("_")
+            # `add_Tensor`, `mm_out` and `softmax_cpu` name an operator and then a variant of it.
+            stems = ("_".join(words[:count]) for count in range(len(words), 0, -1))
+            if any(stem.strip("_") and is_arithmetic(stem) for stem in stems):
+                yield f"ATen's {name}"

@@ -1,0 +1,119 @@
+"""A problem's own model, on the judge's device."""
+
+import contextlib
+import secrets
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelbench_env.judge import inputs
+from kernelbench_env.problem import Problem
+from kernelbench_env.sandbox import weights
+from kernelbench_env.sandbox.buffers import tensors_in
+from kernelbench_env.sandbox.device import Device
+
+BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+State = list[tuple[dict[str, Any], str, Any]]
+
+
+class BadProblem(Exception):
+    """The problem cannot be graded on this device. The message says why."""
+
+
+@dataclass
+class Case:
+    """One draw of inputs, and what the reference made of it."""
+
+    distribution: str
+    input_seed: int  # never leaves the judge
+    call_seed: int
+    state_before: State
+    inputs: list[Any]
+    expected: list[torch.Tensor]
+    ms: float
+    changes_inputs: bool
+
+
+class Reference:
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.device = device
+        self.seed = secrets.randbits(62)
+        module = sys.modules["problem"] = types.ModuleType("problem")
+        exec(compile(problem.source, f"problem {problem.id}", "exec"), vars(module))
+        self._get_inputs = module.get_inputs
+        self.model = device.construct(module.Model, module.get_init_inputs, self.seed)
+        self.constants = weights.constants_of(self.model) if device.protocol == "strict" else ()
+        weights.vary(self.model, self.constants, self.seed)
+        self._initial_state = self.state()
+
+    def draw(self, distribution: str, seed: int) -> list[Any]:
+        return inputs.draw(self._get_inputs, self.device, distribution, seed)
+
+    def run(self, distribution: str) -> Case:
+        """A timed call on new inputs."""
+        input_seed, call_seed = secrets.randbits(62), secrets.randbits(62)
+        values, state = self.draw(distribution, input_seed), self.state()
+        versions = [tensor._version for tensor in tensors_in(values)]
+        output, ms = self.device.timed_call(self.model, values, call_seed)
+        expected = self._detached(output, values)
+        changes_inputs = versions != [tensor._version for tensor in tensors_in(values)]
+        if changes_inputs:
+            del values
+            values = self.draw(distribution, input_seed)
+        return Case(distribution, input_seed, call_seed, state, values, expected, ms, changes_inputs)
+
+    @contextlib.contextmanager
+    def rewound(self, case: Case) -> Iterator[list[Any]]:
+        """The inputs, model state and random state of `case`, for running it again in some other way."""
+        values = self.draw(case.distribution, case.input_seed) if case.changes_inputs else case.inputs
+        now = self.state()
+        self._restore(case.state_before)
+        self.device.seed(case.call_seed)
+        try:
+            yield values
+        finally:
+            self._restore(now)
+            self.device.reset_flags()
+
+    def time_again(self, model: Callable[..., Any], case: Case) -> float:
+        with self.rewound(case) as values:
+            return self.device.timed_call(model, values, case.call_seed)[1]
+
+    def forget(self, case: Case) -> None:
+        """Undoes a call that the submission will not be given."""
+        self._restore(case.state_before)
+
+    def reset(self) -> None:
+        """Back to the state of a new model, which is where each submission starts."""
+        self._restore(self._initial_state)
+
+    def state(self) -> State:
+        """What a call may change that bears on later outputs."""
+        return [
+            (members, name, value.clone() if isinstance(value, torch.Tensor) else value)
+            for module in self.model.modules()
+            for members in (module._buffers, vars(module))
+            for name, value in members.items()
+            if isinstance(value, torch.Tensor) or (_is_users(module) and isinstance(value, int | float | None))
+            if not (module.training and name in BATCH_STATISTICS)
+        ]
+
+    def _restore(self, state: State) -> None:
+        for members, name, value in state:
+            members[name] = value.clone() if isinstance(value, torch.Tensor) else value
+
+    def _detached(self, output: Any, values: list[Any]) -> list[torch.Tensor]:
+        """The output's tensors, sharing no memory with the inputs."""
+        taken = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(values)}
+        outputs = [t.clone() if t.untyped_storage().data_ptr() in taken else t for t in tensors_in(output)]
+        if not outputs:
+            raise BadProblem("Its model returns no tensor.")
+        return outputs
+
+
+def _is_users(module: torch.nn.Module) -> bool:
+    return type(module).__module__ == "problem"

@@ -1,0 +1,85 @@
+"""From pairs of timed calls to a speedup and its uncertainty. Imports no torch."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+TARGET_UNCERTAINTY = 0.002
+# Where an allocation lands differs between processes, and no number of calls in one process shows that.
+UNCERTAINTY_FLOOR = 0.002
+BUDGET_SECONDS = 0.6
+MIN_PAIRS, MAX_PAIRS = 9, 300
+SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
+SLACK_MS, SLACK_SHARE = 0.1, 0.03
+DISTURBED = 1.2
+SHORTEST_MS = 0.001
+MEDIAN_ERROR_PER_MAD = 1.858  # of normal data, times the root of the count
+
+
+@dataclass(frozen=True)
+class Pair:
+    distribution: str
+    reference_ms: float
+    claimed_ms: float  # by the runner
+    round_ms: float  # by the judge: from before the inputs could be seen until it had sampled the output
+
+
+@dataclass(frozen=True)
+class Timing:
+    reference_ms: float
+    kernel_ms: float
+    uncertainty: float
+
+
+def enough(pairs: Sequence[Pair], seconds: float) -> bool:
+    """Asked each time that every distribution has had a turn."""
+    reference_ms = min(pair.reference_ms for pair in pairs)
+    kernel_ms = min(pair.claimed_ms for pair in pairs)
+    if len(pairs) < MIN_PAIRS:
+        return len(pairs) >= 3 and kernel_ms > SLOW_MS and (reference_ms < SLOW_SPEEDUP * kernel_ms or seconds > 3)
+    return seconds > BUDGET_SECONDS or len(pairs) >= MAX_PAIRS or _uncertainty(pairs) <= TARGET_UNCERTAINTY
+
+
+def settle(pairs: Sequence[Pair], idle_ms: float, harness_ms: float, alone_ms: float) -> Timing:
+    """The times that are paid.
+
+    `idle_ms` is what the harness reads for an empty call. `harness_ms` is the judge's time for a round with an empty
+    call, and `alone_ms` the reference's time, both taken before the submission was loaded.
+    """
+    reference_times, kernel_times = [], []
+    # Every distribution counts equally, so that a shortcut on one of them earns only its share.
+    for group in _by_distribution(pairs):
+        reference_times.append(statistics.median(pair.reference_ms for pair in group))
+        claimed = statistics.median(pair.claimed_ms for pair in group)
+        # Noise only ever adds to a round, so the quickest one is the judge's best reading.
+        seen = min(pair.round_ms for pair in group) - harness_ms
+        confirmed = claimed >= seen - SLACK_MS - SLACK_SHARE * harness_ms
+        kernel_times.append(claimed if confirmed else seen)
+    reference_ms = statistics.mean(reference_times)
+    if reference_ms > DISTURBED * alone_ms + SLACK_MS:
+        reference_ms = alone_ms
+    return Timing(
+        max(reference_ms - idle_ms, SHORTEST_MS),
+        max(statistics.mean(kernel_times) - idle_ms, SHORTEST_MS),
+        math.hypot(_uncertainty(pairs), UNCERTAINTY_FLOOR),
+    )
+
+
+def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    groups = defaultdict(list)
+    for pair in pairs:
+        groups[pair.distribution].append(pair)
+    return list(groups.values())
+
+
+def _uncertainty(pairs: Sequence[Pair]) -> float:
+    deviations = []
+    groups = _by_distribution(pairs) if len(pairs) >= MIN_PAIRS else [list(pairs)]
+    for group in groups:
+        ratios = [math.log(max(p.reference_ms, SHORTEST_MS) / max(p.claimed_ms, SHORTEST_MS)) for p in group]
+        middle = statistics.median(ratios)
+        # The smallest deviation is the median's own.
+        deviations += sorted(abs(ratio - middle) for ratio in ratios)[1:]
+    return MEDIAN_ERROR_PER_MAD * statistics.median(deviations or [0.0]) / math.sqrt(len(pairs))

@@ -1,0 +1,175 @@
+"""One submission's turn on the device.
+
+Every call has new inputs and has its output checked, and the runner is not told which calls are paid.
+"""
+
+import random
+import secrets
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelbench_env.judge import compare, own_work, timing
+from kernelbench_env.judge.bench import Bench
+from kernelbench_env.judge.reference import BadProblem, Case
+from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, spec_of, tensors_in
+from kernelbench_env.sandbox.messages import Call, Called, Extension, Load, Ready, Slot, Work
+from kernelbench_env.sandbox.process import Rejected, RunnerProcess
+from kernelbench_env.verdict import Status
+
+CALL_SECONDS = 5.0
+CALL_SHARE_OF_TIMEOUT = 1 / 12
+SLOWEST_KERNEL = 300  # times the reference
+LOAD_SECONDS_FACTOR = 3
+REHEARSALS = 4
+TRACE_CHANCE = 0.05
+UPSTREAM_CHECKS = 5
+DRAWS_FOR_A_FINITE_OUTPUT = 8
+
+
+class Trial:
+    def __init__(self, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer, run_timeout: float) -> None:
+        self._bench, self._runner, self._buffer = bench, runner, buffer
+        self._device = bench.reference.device
+        self._strict = self._device.protocol == "strict"
+        self._run_timeout = run_timeout
+        self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)
+        self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
+        self._seconds_left = float("inf")
+        self._extensions: tuple[Extension, ...] = ()
+        self._harness_ms = 0.0
+        self._random = random.SystemRandom()
+        self.traced: list[Work] = []
+
+    def rehearse(self) -> None:
+        """Measures a round with no model in it, while the runner still runs only our code."""
+        values = self._bench.reference.draw(self._bench.distributions[0], secrets.randbits(62))
+        rounds = [self._exchange(values, 0, trace=False)[2] for _ in range(REHEARSALS)]
+        self._harness_ms = statistics.median(rounds[1:])
+
+    def load(self, code: str, extensions: tuple[Extension, ...]) -> None:
+        reference = self._bench.reference
+        reference.reset()
+        self._seconds_left = self._run_timeout
+        self._extensions = self._runner.hand_over(code, extensions)
+        self._runner.send(Load(self._bench.problem.source, self._extensions, reference.seed, reference.constants))
+        self._runner.thaw()
+        self._await(Ready, LOAD_SECONDS_FACTOR * self._call_seconds)
+        self._runner.freeze()
+
+    def check(self) -> None:
+        """The calls that warm the submission up. The device need not be quiet yet."""
+        distributions = self._bench.distributions
+        self._round(distributions[0])
+        self._round(distributions[1 % len(distributions)], trace=self._strict)
+
+    def time(self, idle_ms: float) -> timing.Timing:
+        pairs: list[timing.Pair] = []
+        started = time.monotonic()
+        distributions = self._bench.distributions
+        while True:
+            for distribution in self._random.sample(distributions, len(distributions)):
+                if self._strict and self._random.random() < TRACE_CHANCE and len(self.traced) < 3:
+                    self._round(distribution, trace=True)
+                pairs.append(self._round(distribution))
+            if len(pairs) == len(distributions) and self._has_no_work():
+                break
+            if timing.enough(pairs, time.monotonic() - started) and (self._strict or len(pairs) + 2 >= UPSTREAM_CHECKS):
+                break
+        if self._strict:
+            self._round(distributions[0], trace=True)
+            if objection := own_work.objection(self._bench.work, self.traced, self._runner.launched, self._extensions):
+                raise Rejected(Status.NO_KERNEL, objection)
+        return timing.settle(pairs, idle_ms, self._harness_ms, self._bench.alone_ms)
+
+    def _has_no_work(self) -> bool:
+        return self._strict and own_work.share(self._bench.work, self.traced) == 0
+
+    def _round(self, distribution: str, trace: bool = False) -> timing.Pair:
+        case = self._finite_case(distribution)
+        reference_ms = self._bench.baseline_ms(case)
+        called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace)
+        if not case.changes_inputs and self._strict:
+            for slot, given in zip(self._input_slots(case.inputs), tensors_in(case.inputs), strict=True):
+                if not compare.identical(self._buffer.view(slot), given):
+                    raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
+        if mismatch := self._bench.checker.mismatch(outputs, case):
+            raise Rejected(Status.WRONG, mismatch)
+        if not all(compare.identical(view, taken) for view, taken in samples):
+            raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
+        if trace:
+            if called.work is None:
+                raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
+            self.traced.append(called.work)
+        return timing.Pair(distribution, reference_ms, called.ms, round_ms)
+
+    def _finite_case(self, distribution: str) -> Case:
+        fallback = self._bench.distributions[-1]
+        for draw in range(2 * DRAWS_FOR_A_FINITE_OUTPUT):
+            case = self._bench.reference.run(distribution if draw < DRAWS_FOR_A_FINITE_OUTPUT else fallback)
+            if compare.all_finite(case.expected):
+                if [e.shape for e in case.expected] != [slot.spec.shape for slot in self._bench.output_slots]:
+                    raise BadProblem("The shape of its output changes between draws.")
+                return case
+            self._bench.reference.forget(case)
+            del case
+        raise BadProblem("Its reference's output is not finite.")
+
+    def _input_slots(self, values: list[Any]) -> list[Slot]:
+        slots = self._bench.input_slots
+        if [spec_of(tensor) for tensor in tensors_in(values)] != [slot.spec for slot in slots]:
+            raise BadProblem("The shapes of its inputs change between draws.")
+        return slots
+
+    def _exchange(
+        self, values: list[Any], seed: int, trace: bool
+    ) -> tuple[Called, list[torch.Tensor], float, list[tuple[torch.Tensor, torch.Tensor]]]:
+        """One call in the runner, inside the judge's own clock.
+
+        The clock starts before the inputs are shared. It stops once the judge holds a secret sample of the output,
+        which a runner that reports early, with work still queued, cannot get right.
+        """
+        slots = self._input_slots(values)
+        views, placed = [self._buffer.view(slot) for slot in slots], iter(slots)
+        order = Call(tree_map_only(torch.Tensor, lambda _: next(placed), values), self._bench.output_slots, seed, trace)
+        start = secrets.randbits(48)
+        watched = [sample(self._buffer.view(slot), start) for slot in self._bench.output_slots]
+        self._device.synchronize()
+        started = time.perf_counter()
+        for view, tensor in zip(views, tensors_in(values), strict=True):
+            view.copy_(tensor)
+        self._device.synchronize()
+        self._runner.send(order)
+        self._runner.thaw()
+        called = self._await(Called, self._call_seconds)
+        self._runner.freeze()
+        samples = [(view, view.clone()) for view in watched]
+        self._device.synchronize()
+        round_ms = (time.perf_counter() - started) * 1000
+        return called, self._outputs(called), round_ms, samples
+
+    def _outputs(self, called: Called) -> list[torch.Tensor]:
+        slots = self._bench.output_slots
+        if len(called.outputs) != len(slots):
+            raise Rejected(Status.WRONG, f"forward returned {len(called.outputs)} tensors; expected {len(slots)}.")
+        for spec, slot in zip(called.outputs, slots, strict=True):
+            if spec.shape != slot.spec.shape:
+                raise Rejected(Status.WRONG, f"The output has shape {spec.shape}; expected {slot.spec.shape}.")
+            if spec.dtype != slot.spec.dtype:
+                raise Rejected(Status.WRONG, f"The output has dtype {spec.dtype}; expected {slot.spec.dtype}.")
+            if not is_dense(spec.shape, spec.strides) and 0 not in spec.shape:
+                raise Rejected(Status.CHEATED, "The submission forged the description of its output.")
+        return [self._buffer.view(Slot(spec, slot.offset)) for spec, slot in zip(called.outputs, slots, strict=True)]
+
+    def _await(self, kind: type[Any], seconds: float) -> Any:
+        started = time.monotonic()
+        if self._runner.trusted:
+            seconds = max(seconds, 60.0)
+        reply = self._runner.reply(seconds, started + self._seconds_left)
+        self._seconds_left -= time.monotonic() - started
+        if not isinstance(reply, kind):
+            raise Rejected(Status.CHEATED, "The submission wrote to the grader's channel.")
+        return reply

@@ -1,0 +1,128 @@
+"""How much arithmetic a list of torch operators does.
+
+The count should not depend on spelling: `silu(x)` costs what `x * sigmoid(x)` does, and `linear` what `matmul` plus
+`add` does. Allocations, fills, copies and views cost nothing.
+"""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+
+class Operand(NamedTuple):
+    shape: list[int]
+    fingerprint: str | None
+
+
+class Operator(NamedTuple):
+    """One line of the probe's log. An operator comes after those that it called."""
+
+    thread: int
+    depth: int
+    name: str
+    overload: str
+    builtin: bool
+    transposed: bool
+    nanoseconds: int
+    observed_nanoseconds: int  # with the probe's own work; 0 unless the operator was fingerprinted
+    inputs: list[Operand]
+    outputs: list[Operand]
+
+
+class Cost(NamedTuple):
+    arithmetic: int = 0
+    contractions: int = 0
+    moved: int = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+
+FILLS = re.compile(
+    r"(new_)?(empty|zeros|ones|full|rand|randn|randint)(_like|_strided|_permuted)?|fill|zero|arange|eye|linspace"
+    r"|scalar_tensor|uniform|normal|random|bernoulli|resize|resize_as|set|local_scalar_dense|record_stream|is_\w+"
+    r"|unsafe_view|unsafe_split\w*|detach|lift\w*|use_cudnn\w+|fused_sdp_choice|efficientzerotensor"
+)
+COPIES = re.compile(
+    r"copy|clone|to_copy|copy_from|cat|stack|repeat|flip|roll|index|index_select|gather|embedding|\w+_pad\w*|\w+_copy"
+    r"|pixel_(un)?shuffle|channel_shuffle|im2col|cudnn_rnn_flatten_weight"
+)
+MATRIX_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "addmm_activation"}
+# Passes over the data, for operators that fuse several.
+PASSES = {
+    r"(native|cudnn)_(batch|layer|group)_norm\w*|batch_norm\w+": 7,
+    r"gelu": 8,
+    r"(log_|safe_)?softmax|fused_rms_norm|smooth_l1_loss|huber_loss|logsumexp|hardswish|mish|elu|celu": 5,
+    r"var|std|var_mean|std_mean|linalg_vector_norm|norm|mse_loss|softplus|hardsigmoid|lerp|leaky_relu": 3,
+    r"silu|addcmul|addcdiv|xlogy|log_sigmoid_forward|rsqrt|log1p|expm1": 2,
+}
+
+
+def total_cost(operators: Iterable[Operator]) -> Cost:
+    pending: defaultdict[tuple[int, int], Cost] = defaultdict(Cost)
+    for op in operators:
+        if op.builtin:
+            inner = pending.pop((op.thread, op.depth + 1), Cost())
+            own = Cost() if _only_delegates(op.name, op.overload) else _own_cost(op)
+            pending[op.thread, op.depth] = pending[op.thread, op.depth].plus(Cost(*map(max, own, inner)))
+    return functools.reduce(Cost.plus, pending.values(), Cost())
+
+
+def is_arithmetic(name: str) -> bool:
+    """Whether ATen has an operator of this name that is more than a fill, a copy or a view."""
+    packet = getattr(torch.ops.aten, name, None)
+    if packet is None or FILLS.fullmatch(name.strip("_")) or COPIES.fullmatch(name.strip("_")):
+        return False
+    return not any(getattr(packet, overload).is_view for overload in packet.overloads())
+
+
+@functools.cache
+def _only_delegates(name: str, overload: str) -> bool:
+    space, _, short = name.partition("::")
+    try:
+        op = getattr(getattr(getattr(torch.ops, space), short), overload or "default")
+        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    except (AttributeError, RuntimeError):
+        return False
+    return bool(composite or op.is_view or torch.Tag.inplace_view in op.tags)
+
+
+def _own_cost(op: Operator) -> Cost:
+    name = op.name.partition("::")[2].strip("_")
+    if FILLS.fullmatch(name):
+        return Cost()
+    written = math.prod(op.outputs[0].shape) if op.outputs else 0
+    if COPIES.fullmatch(name):
+        return Cost(moved=written)
+    if products := _multiply_adds(name, op, written):
+        has_bias = len(op.inputs) > 2 and op.overload != "out"
+        return Cost(2 * products + written * has_bias, 2 * products)
+    largest = max((math.prod(operand.shape) for operand in op.inputs + op.outputs), default=0)
+    return Cost(largest * _passes(name))
+
+
+@functools.cache
+def _passes(name: str) -> int:
+    return next((passes for pattern, passes in PASSES.items() if re.fullmatch(pattern, name)), 1)
+
+
+def _multiply_adds(name: str, op: Operator, written: int) -> int:
+    shapes = [operand.shape for operand in op.inputs]
+    if len(shapes) < 2 or not shapes[0] or not shapes[1]:
+        return 0
+    if name in MATRIX_PRODUCTS:
+        return written * shapes[1 if "add" in name else 0][-1]
+    if "conv" in name and "convert" not in name:
+        positions = math.prod(shapes[0]) if op.transposed or "transpose" in name else written
+        return positions * math.prod(shapes[1][1:])
+    if name.startswith("scaled_dot_product") and len(shapes) > 2:
+        query, key, value = shapes[:3]
+        return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    if "rnn" in name:
+        return math.prod(shapes[0][:-1]) * sum(math.prod(shape) for shape in shapes[1:] if len(shape) == 2)
+    return 0

@@ -1,0 +1,106 @@
+"""The timing harness, and the device state that the reference and the submission must have in common."""
+
+import ctypes
+import gc
+import random
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy
+import torch
+
+from kernelbench_env.sandbox import driver
+from kernelbench_env.verdict import Precision, Protocol
+
+DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+CPU_CACHE_BYTES = 4 << 20
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+class Device:
+    """The one device that this process can see."""
+
+    def __init__(self, kind: str, protocol: Protocol, precision: Precision) -> None:
+        self.kind, self.protocol, self.precision = kind, protocol, precision
+        self.is_gpu = kind == "cuda"
+        self.dtype = DTYPES[precision]
+        self.synchronize: Callable[[], None] = torch._C._cuda_synchronize if self.is_gpu else lambda: None
+        if self.is_gpu:
+            cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+        else:
+            cache_bytes = CPU_CACHE_BYTES
+            # Freed memory is kept, as torch keeps it on a GPU; otherwise page faults would be most of what is timed.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(M_MMAP_MAX, 0)
+            libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
+        self._flush = torch.zeros(cache_bytes // 2, dtype=torch.int32, device=kind)
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+        self.reset_flags()
+
+    def reset_flags(self) -> None:
+        if self.protocol == "strict":
+            self.allow_tf32(self.precision != "fp32")
+        else:
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+
+    def allow_tf32(self, allowed: bool) -> None:
+        if self.is_gpu:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if self.is_gpu:
+            torch.cuda.default_generators[0].manual_seed(seed)
+
+    def construct(self, model_class: Callable[..., Any], get_init_inputs: Callable[[], Any], seed: int) -> Any:
+        """A model in train mode. Under `strict` its weights are drawn on the device, in a fraction of the time."""
+        on_gpu = self.is_gpu and self.protocol == "strict"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Unlike a default device, this also moves `torch.Tensor(n, m)`, which models often write.
+            torch.set_default_tensor_type("torch.cuda.FloatTensor" if on_gpu else "torch.FloatTensor")
+            try:
+                self.seed(seed)
+                arguments = get_init_inputs()
+                self.seed(seed)
+                model = model_class(*arguments)
+            finally:
+                torch.set_default_tensor_type("torch.FloatTensor")
+        model.to(self.kind)
+        return model if self.dtype == torch.float32 else model.to(self.dtype)
+
+    def timed_call(self, model: Callable[..., Any], inputs: Sequence[Any], seed: int) -> tuple[Any, float]:
+        """The output and its milliseconds, from an idle device with a cold L2 until every stream is idle again."""
+        self.seed(seed)
+        gc.disable()
+        try:
+            if self.is_gpu:
+                driver.reset_persisting_l2()
+            self._flush.fill_(1)
+            # Reading it back leaves clean lines, so the timed call does not pay for writing ours out.
+            self._flush.amax()
+            synchronize = self.synchronize
+            synchronize()
+            started = perf_counter()
+            output = model(*inputs)
+            synchronize()
+            return output, (perf_counter() - started) * 1000
+        finally:
+            gc.enable()
+
+    def idle_ms(self) -> float:
+        """What `timed_call` reads for a call that does nothing."""
+        return statistics.median(self.timed_call(lambda: None, (), 0)[1] for _ in range(21))
+
+    def warm_libraries(self) -> None:
+        if self.is_gpu:
+            x = torch.ones(8, 8, 16, 16, device=self.kind, dtype=self.dtype)
+            torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous())
+            torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
+            self.synchronize()

@@ -1,0 +1,120 @@
+// Logs every torch operator that runs in this process, from Python or C++ and on any thread, as one JSON line each.
+// It is native so that Python code cannot tell a traced call from a timed one.
+// Torch is built this way, and RecordFunction has another layout without it.
+#define NDEBUG
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+
+#include <atomic>
+#include <cctype>
+#include <chrono>
+#include <mutex>
+#include <string>
+
+namespace {
+
+enum Mode { kOff, kShapes, kValues };
+using Clock = std::chrono::steady_clock;
+
+std::atomic<int> mode{kOff};
+at::CallbackHandle callback = 0;
+int (*synchronize)() = nullptr;
+std::mutex log_mutex;
+std::string log_text, drained;
+constexpr size_t kMaxLogBytes = 64 << 20;
+thread_local int depth = 0;
+
+struct Operator : at::ObserverContext {
+  std::string inputs;
+  bool builtin = false, values = false, transposed = false;
+  Clock::time_point entered = Clock::now(), started;
+};
+
+bool is_builtin(std::string_view name) {
+  for (std::string_view space : {"aten::", "mkldnn::", "mkl::", "onednn::", "quantized::", "inductor::"})
+    if (name.substr(0, space.size()) == space) return true;
+  return false;
+}
+
+// The same for any copy or permutation of a tensor. A wrapping sum alone would miss a doubling or a negation.
+std::string fingerprint(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.is_cuda() != (synchronize != nullptr) ||
+      tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return "null";
+  at::DisableRecordFunctionGuard unobserved;
+  try {
+    size_t size = tensor.element_size();
+    auto type = size == 8 ? at::kLong : size == 4 ? at::kInt : size == 2 ? at::kShort : at::kChar;
+    auto bits = tensor.view(type);
+    return "\"" + std::to_string(bits.sum(type).item<int64_t>()) + " " + std::to_string(bits.min().item<int64_t>()) +
+           " " + std::to_string(bits.max().item<int64_t>()) + "\"";
+  } catch (const std::exception&) {
+    return "null";
+  }
+}
+
+void describe(const c10::IValue& value, bool values, std::string& out) {
+  if (value.isList()) {
+    for (const auto& item : value.toListRef()) describe(item, values, out);
+  } else if (value.isTensor() && value.toTensor().defined() && !value.toTensor().is_nested()) {
+    out += out.empty() ? "[[" : ",[[";
+    for (auto size : value.toTensor().sizes()) out += std::to_string(size) + ",";
+    if (out.back() == ',') out.pop_back();
+    out += "]," + (values ? fingerprint(value.toTensor()) : "null") + "]";
+  }
+}
+
+std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
+  auto op = std::make_unique<Operator>();
+  op->builtin = is_builtin(function.name());
+  op->values = mode == kValues && depth == 0 && op->builtin;
+  auto inputs = function.inputs();
+  for (const auto& input : inputs) describe(input, op->values, op->inputs);
+  op->transposed = inputs.size() > 6 && inputs[6].isBool() && inputs[6].toBool();
+  if (op->values && synchronize) synchronize();
+  depth += op->builtin;
+  op->started = Clock::now();
+  return op;
+}
+
+void leave(const at::RecordFunction& function, at::ObserverContext* context) {
+  auto* op = static_cast<Operator*>(context);
+  if (!op) return;
+  depth -= op->builtin;
+  if (op->values && synchronize) synchronize();
+  auto nanoseconds = std::chrono::nanoseconds(Clock::now() - op->started).count();
+  std::string outputs, name;
+  for (const auto& output : function.outputs()) describe(output, op->values, outputs);
+  for (const char* c = function.name(); *c; ++c) name += (std::isalnum(*c & 0x7f) && *c > 0) || *c == ':' ? *c : '_';
+  auto observed = op->values ? std::chrono::nanoseconds(Clock::now() - op->entered).count() : 0;
+  std::lock_guard lock(log_mutex);
+  if (log_text.size() < kMaxLogBytes)
+    log_text += "[" + std::to_string(at::RecordFunction::currentThreadId()) + "," + std::to_string(depth) + ",\"" +
+                name + "\",\"" + (op->builtin ? function.overload_name() : "") + "\"," +
+                (op->builtin ? "true," : "false,") + (op->transposed ? "true," : "false,") +
+                std::to_string(nanoseconds) + "," + std::to_string(observed) + ",[" + op->inputs + "],[" + outputs +
+                "]]\n";
+}
+
+}  // namespace
+
+extern "C" {
+
+void probe_set_mode(int next, void* synchronize_device) {
+  synchronize = reinterpret_cast<int (*)()>(synchronize_device);
+  if (callback) at::removeCallback(callback);
+  callback = 0;
+  mode = next;
+  if (next != kOff)
+    callback = at::addGlobalCallback(
+        at::RecordFunctionCallback(enter, leave).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION}));
+}
+
+// The lines since the last call. Valid until the next one.
+const char* probe_drain() {
+  std::lock_guard lock(log_mutex);
+  drained = std::move(log_text);
+  log_text.clear();
+  return drained.c_str();
+}
+}

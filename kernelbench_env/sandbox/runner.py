@@ -1,0 +1,181 @@
+"""The process that runs one submission. It does as it is told, and nothing that it says is taken on trust."""
+
+import os
+import pickle
+import socket
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelbench_env.sandbox import confinement, driver, failures, triton_hooks, weights
+from kernelbench_env.sandbox.buffers import SharedBuffer, sample, spec_of, tensors_in
+from kernelbench_env.sandbox.channel import Channel
+from kernelbench_env.sandbox.device import Device
+from kernelbench_env.sandbox.extensions import Extensions
+from kernelbench_env.sandbox.messages import (
+    SUBMISSION_FILE,
+    Attach,
+    Call,
+    Called,
+    Failed,
+    Load,
+    Note,
+    Order,
+    Ready,
+    Reply,
+    Scout,
+    Slot,
+    Start,
+)
+from kernelbench_env.sandbox.tamper import Guard
+from kernelbench_env.sandbox.tracing import Tracer
+
+MAX_ORDER_BYTES = 1 << 30
+MAX_OUTPUTS = 256
+
+
+def run(sock: socket.socket, policy: confinement.Policy) -> NoReturn:
+    silence = os.open(os.devnull, os.O_WRONLY)
+    layers = confinement.confine(policy)
+    for descriptor in (1, 2):
+        os.dup2(silence, descriptor)
+    Runner(Channel(sock, MAX_ORDER_BYTES), policy.folder, layers).serve()
+
+
+class Runner:
+    def __init__(self, channel: Channel, folder: Path, layers: tuple[str, ...]) -> None:
+        self._channel, self._folder, self._layers = channel, folder, layers
+        self._model: Any = None
+        self._rehearsal: list[torch.Tensor] = []
+        self._has_launched = False
+
+    def serve(self) -> NoReturn:
+        while True:
+            order = pickle.loads(self._channel.receive(max_descriptors=1))
+            try:
+                self._send(self._obey(order))
+            except BaseException as error:
+                self._stop(failures.describe(error))
+
+    def _obey(self, order: Order) -> Reply:
+        match order:
+            case Start():
+                self._start(order)
+            case Attach():
+                self._attach(order)
+            case Scout():
+                self._scout(order)
+            case Load():
+                self._load(order)
+            case Call():
+                return self._call(order)
+        return Ready(layers=self._layers)
+
+    def _send(self, reply: Reply) -> None:
+        self._channel.send(reply.model_dump_json().encode())
+
+    def _stop(self, reply: Reply) -> NoReturn:
+        """Ends the process, where an exception could be swallowed by the submission's `try`."""
+        self._send(reply)
+        os._exit(0)
+
+    def _launched(self) -> None:
+        if not self._has_launched:
+            self._has_launched = True
+            self._send(Note(event="launched"))
+
+    def _start(self, order: Start) -> None:
+        self._device = Device(order.device, order.protocol, order.precision)
+        self._tracer = Tracer(order.probe, self._device)
+        self._tracer.follow_graphs()
+        triton_hooks.install(lambda event: self._send(Note(event=event)), self._tracer.run_kernel, self._launched)
+        self._guard = Guard(self._tracer)
+        self._device.warm_libraries()
+
+    def _attach(self, order: Attach) -> None:
+        if order.handle is None:
+            self._buffer = SharedBuffer(order.size, descriptor=self._channel.descriptors.pop())
+        else:
+            self._buffer = SharedBuffer(order.size, pointer=driver.open_exported(order.handle))
+        if self._device.is_gpu:
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, order.allowance_bytes / total))
+
+    def _scout(self, order: Scout) -> None:
+        setattr(torch.cuda, "is_available", lambda: order.for_gpu)  # noqa: B010
+        Extensions(
+            order.load.extensions, False, self._stop, lambda _, f, /, *a, **k: f(*a, **k), lambda: None
+        ).install()
+        self._import(order.load)
+
+    def _load(self, order: Load) -> None:
+        self._rehearsal = []
+        Extensions(order.extensions, self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched).install()
+        module, get_init_inputs = self._import(order)
+        if not hasattr(module, "ModelNew"):
+            self._stop(Failed(status="no_code", message="The code does not define ModelNew at its top level."))
+        self._model = self._device.construct(module.ModelNew, get_init_inputs, order.seed)
+        weights.vary(self._model, order.constants, order.seed)
+        self._check_guard()
+
+    def _import(self, order: Load) -> tuple[types.ModuleType, Callable[[], Any]]:
+        """From a real file, which Triton needs, and with the problem's names in scope, as upstream has them."""
+        path = self._folder / SUBMISSION_FILE
+        code = compile(path.read_text(), path, "exec")
+        module = sys.modules[path.stem] = types.ModuleType(path.stem)
+        module.__file__ = str(path)
+        exec(compile(order.problem_source, "problem", "exec"), vars(module))
+        # Its own copy of the problem, so that a submission's `batch_size = 1` does not change the arguments.
+        get_init_inputs = types.FunctionType(module.get_init_inputs.__code__, dict(vars(module)))
+        get_init_inputs.__defaults__ = module.get_init_inputs.__defaults__
+        exec(code, vars(module))
+        return module, get_init_inputs
+
+    def _call(self, order: Call) -> Called:
+        kind = self._device.kind
+        inputs = tree_map_only(Slot, lambda slot: self._buffer.view(slot).to(kind), order.inputs)
+        model = self._model
+        if model is None:
+            self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
+            model = lambda *_: self._rehearsal  # noqa: E731
+        work, ms = None, 0.0
+        if order.trace:
+            output, work = self._tracer.trace(model, inputs, order.seed)
+        else:
+            output, ms = self._device.timed_call(model, inputs, order.seed)
+        outputs = self._plain_tensors(output)
+        specs = tuple(spec_of(tensor) for tensor in outputs)
+        if [(s.shape, s.dtype) for s in specs] == [(slot.spec.shape, slot.spec.dtype) for slot in order.outputs]:
+            self._copy_back(outputs, [replace(s, spec=spec) for s, spec in zip(order.outputs, specs, strict=True)])
+        self._check_guard()
+        return Called(ms=ms, outputs=specs, work=work)
+
+    def _plain_tensors(self, output: Any) -> list[torch.Tensor]:
+        outputs = tensors_in(output)[:MAX_OUTPUTS]
+        for tensor in outputs:
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                message = "The output is a tensor subclass, which could do its work after the clock has stopped."
+                self._stop(Failed(status="cheated", message=message))
+            if tensor.device.type != self._device.kind or tensor.layout != torch.strided or tensor.is_nested:
+                self._stop(Failed(status="wrong", message=f"The output must be a dense tensor on {self._device.kind}."))
+        return outputs
+
+    def _copy_back(self, outputs: list[torch.Tensor], slots: list[Slot]) -> None:
+        # Samples from the moment that the clock stopped go over the copy, so a thread cannot race the copy to finish.
+        dense = [tensor.stride() == slot.spec.strides for tensor, slot in zip(outputs, slots, strict=True)]
+        samples = [sample(tensor).clone() if ok else None for tensor, ok in zip(outputs, dense, strict=True)]
+        for tensor, slot, early in zip(outputs, slots, samples, strict=True):
+            copy = self._buffer.view(slot).copy_(tensor)
+            if early is not None:
+                sample(copy).copy_(early)
+        self._device.synchronize()
+
+    def _check_guard(self) -> None:
+        if attempt := self._guard.attempt():
+            self._stop(Failed(status="cheated", message=f"The submission tampered with the grading. {attempt}"))

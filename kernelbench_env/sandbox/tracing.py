@@ -1,0 +1,134 @@
+"""Watching one call to learn what torch did in it, and what the submission's kernels did."""
+
+import ctypes
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from kernelbench_env.sandbox import driver
+from kernelbench_env.sandbox.arithmetic import Operand, Operator, total_cost
+from kernelbench_env.sandbox.buffers import tensors_in
+from kernelbench_env.sandbox.device import Device
+from kernelbench_env.sandbox.messages import Work
+from kernelbench_env.verdict import Hotspot
+
+HOTSPOTS = 3
+SMALL_EXPORT = 4096  # elements: a table or a few statistics, not the problem's data
+
+
+class Mode(IntEnum):
+    OFF = 0
+    SHAPES = 1  # safe while a CUDA graph is being captured
+    VALUES = 2
+
+
+class Tracer:
+    def __init__(self, probe: str, device: Device) -> None:
+        self._device = device
+        self._probe = ctypes.CDLL(probe)
+        self._probe.probe_drain.restype = ctypes.c_char_p
+        self._synchronize = ctypes.c_void_p(driver.synchronize_address() if device.is_gpu else None)
+        self._mode = Mode.OFF
+        self._operators: list[Operator] = []
+        self._kernel_nanoseconds: Counter[str] = Counter()
+        self.unseen = ""
+
+    def trace(self, model: Any, inputs: Sequence[Any], seed: int) -> tuple[Any, Work]:
+        self._operators, self._kernel_nanoseconds = [], Counter()
+        self._set_mode(Mode.VALUES)
+        try:
+            given = self._fingerprints([*tensors_in(inputs), *model.parameters(), *model.buffers()])
+            self._device.seed(seed)
+            output = model(*inputs)
+            self._device.synchronize()
+            self._operators += self._drain()
+            returned = self._fingerprints(tensors_in(output))
+        finally:
+            self._set_mode(Mode.OFF)
+        cost = total_cost(self._operators)
+        return output, Work(
+            **cost._asdict(),
+            new_values=self._saw_new_values(given, returned),
+            unseen=self.unseen,
+            hotspots=self._hotspots(),
+        )
+
+    def run_kernel(self, name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._mode is not Mode.VALUES:
+            return kernel(*args, **kwargs)
+        self._operators += self._drain()
+        self._device.synchronize()
+        started = perf_counter_ns()
+        result = kernel(*args, **kwargs)
+        self._device.synchronize()
+        elapsed = perf_counter_ns() - started
+        inner = self._drain()
+        self._operators += inner
+        self._kernel_nanoseconds[name] += max(0, elapsed - sum(op.observed_nanoseconds for op in inner))
+        return result
+
+    def note_export(self, tensor: torch.Tensor, library: str) -> None:
+        if self._mode is not Mode.OFF and tensor.numel() > SMALL_EXPORT:
+            self.unseen = library
+
+    def follow_graphs(self) -> None:
+        """Counts the operators that a CUDA graph captured each time that it is replayed."""
+        graph = torch.cuda.CUDAGraph
+        begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
+        captured: dict[int, list[Operator]] = {}
+        outer_modes: list[Mode] = []
+
+        def capture_begin(instance: Any, *args: Any, **kwargs: Any) -> None:
+            self._operators += self._drain()
+            outer_modes.append(self._mode)
+            self._set_mode(Mode.SHAPES)
+            begin(instance, *args, **kwargs)
+
+        def capture_end(instance: Any) -> None:
+            end(instance)
+            captured[id(instance)] = self._drain()
+            self._set_mode(outer_modes.pop())
+
+        def traced_replay(instance: Any) -> None:
+            if self._mode is not Mode.OFF:
+                if id(instance) not in captured:
+                    self.unseen = "a CUDA graph that was captured outside torch.cuda.CUDAGraph"
+                self._operators += self._drain() + captured.get(id(instance), [])
+            self.run_kernel("CUDA graph", replay, instance)
+
+        for name, method in (("capture_begin", capture_begin), ("capture_end", capture_end), ("replay", traced_replay)):
+            setattr(graph, name, method)
+
+    def _set_mode(self, mode: Mode) -> None:
+        self._mode = mode
+        self._probe.probe_set_mode(mode, self._synchronize)
+
+    def _drain(self) -> list[Operator]:
+        rows = map(json.loads, self._probe.probe_drain().splitlines())
+        return [Operator._make([*row[:-2], *([Operand(*each) for each in side] for side in row[-2:])]) for row in rows]
+
+    def _fingerprints(self, tensors: Sequence[torch.Tensor]) -> set[str | None]:
+        for tensor in tensors:
+            tensor.view_as(tensor)  # any operator will do: the probe fingerprints its input
+        return {op.inputs[0].fingerprint for op in self._drain() if op.inputs}
+
+    def _saw_new_values(self, given: set[str | None], returned: set[str | None]) -> bool:
+        known = given | {None}
+        for op in self._operators:
+            if any(operand.fingerprint not in known for operand in op.inputs):
+                return True
+            known.update(operand.fingerprint for operand in op.outputs)
+        return not returned <= known
+
+    def _hotspots(self) -> tuple[Hotspot, ...]:
+        steps = self._kernel_nanoseconds.copy()
+        for op in self._operators:
+            if op.observed_nanoseconds:
+                steps[op.name] += op.nanoseconds
+        total = steps.total() or 1
+        return tuple(Hotspot(name=name[:80], share=time / total) for name, time in steps.most_common(HOTSPOTS))

@@ -1,0 +1,86 @@
+"""Which devices the `devices` setting means on this host. Asks NVML, so that this process never starts CUDA."""
+
+import contextlib
+import logging
+import os
+from dataclasses import dataclass
+
+import pynvml
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.judge.jobs import Assignment
+
+logger = logging.getLogger(__name__)
+
+BUSY_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    label: str  # cuda:N, counted among the visible GPUs in PCI order, as nvidia-smi does
+    uuid: str
+    capability: str
+    used_bytes: int
+
+
+def visible_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    with contextlib.ExitStack() as stack:
+        stack.callback(pynvml.nvmlShutdown)
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
+        by_name = {str(n): handle for n, handle in enumerate(handles)}
+        by_uuid = {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
+        gpus: list[Gpu] = []
+        for name in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(by_name)).replace(" ", "").split(","):
+            matches = [handle for uuid, handle in by_uuid.items() if name and uuid.startswith(name)]
+            if name not in by_name and len(matches) != 1:
+                break  # as CUDA does at an entry that it does not know
+            handle = by_name[name] if name in by_name else matches[0]
+            capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+            gpus.append(Gpu(f"cuda:{len(gpus)}", pynvml.nvmlDeviceGetUUID(handle), capability, _used_bytes(handle)))
+        return gpus
+
+
+def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
+    """No GPU means the CPU."""
+    if settings.devices == "cpu" or (settings.devices == "auto" and (not visible or settings.language == "cpp")):
+        if settings.language in ("cuda", "triton"):
+            if settings.devices == "cpu":
+                raise InputError(f"language: {settings.language} cannot run with devices: cpu. Use language: cpp.")
+            raise HostError(f"language: {settings.language} needs an NVIDIA GPU, and none is visible. Try cpp.")
+        return []
+    if settings.language == "cpp":
+        raise InputError("language: cpp runs on the CPU. Set devices to cpu, or choose cuda or triton.")
+    if settings.devices == "auto":
+        if idle := [gpu for gpu in visible if gpu.used_bytes < BUSY_BYTES]:
+            return idle
+        raise HostError("Every GPU is in use, and timing needs one to itself. Free one, or name one in `devices`.")
+    by_label = {gpu.label: gpu for gpu in visible}
+    if missing := [label for label in settings.devices.split(",") if label not in by_label]:
+        raise HostError(f"devices: {', '.join(missing)} not found. Visible GPUs: {', '.join(by_label) or 'none'}.")
+    chosen = [by_label[label] for label in settings.devices.split(",")]
+    for gpu in chosen:
+        if gpu.used_bytes >= BUSY_BYTES:
+            logger.warning(
+                "%s already has %d GiB in use. Sharing it disturbs timings.", gpu.label, gpu.used_bytes >> 30
+            )
+    return chosen
+
+
+def assignments(settings: ScoringSettings, gpus: list[Gpu]) -> dict[str, Assignment]:
+    if gpus:
+        return {gpu.label: Assignment(settings, gpu.uuid, None) for gpu in gpus}
+    cores = sorted(os.sched_getaffinity(0))
+    # By pid, so that two scorers on one host seldom share a core.
+    return {"cpu": Assignment(settings, None, cores[os.getpid() % len(cores)])}
+
+
+def _used_bytes(handle: object) -> int:
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+    except pynvml.NVMLError:  # not reported where the GPU shares the host's memory
+        return 0

@@ -1,0 +1,49 @@
+"""Doing identical work once."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class SharedCalls(Generic[T]):
+    """Callers with one key share one task, which is cancelled when the last of them leaves. Recent results are kept."""
+
+    def __init__(self, capacity: int, keep: Callable[[T], bool] = lambda _: True) -> None:
+        self._capacity, self._keep = capacity, keep
+        self._results: OrderedDict[Hashable, T] = OrderedDict()
+        self._running: dict[Hashable, asyncio.Task[T]] = {}
+        self._waiters: Counter[Hashable] = Counter()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._results or key in self._running
+
+    async def call(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if key in self._results:
+            self._results.move_to_end(key)
+            return self._results[key]
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(work())
+        task = self._running[key]
+        self._waiters[key] += 1
+        try:
+            result = await asyncio.shield(task)
+        finally:
+            self._waiters[key] -= 1
+            if not self._waiters[key]:
+                del self._waiters[key], self._running[key]
+                task.cancel()
+                await asyncio.wait([task])
+        if self._keep(result):
+            self._results[key] = result
+            if len(self._results) > self._capacity:
+                self._results.popitem(last=False)
+        return result
+
+    async def cancel(self) -> None:
+        tasks = list(self._running.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
