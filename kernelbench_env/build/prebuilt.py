@@ -27,9 +27,16 @@ _STAND_INS = {
     ),
     "torch/csrc/autograd/variable.h": NATIVE["variable.h"],
 }
-RECIPE = hashlib.sha256(repr([SOURCES, _STAND_INS]).encode()).hexdigest()[:8]
 MAX_FLAG_SETS = 6  # precompiled headers for unusual flags; each is hundreds of megabytes
 _UNUSED_SECONDS = 14 * 24 * 3600
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+RECIPE = _digest(SOURCES, _STAND_INS)
+_HEADER_RECIPES = {"full": SOURCES["full.h"], "light": _digest(NATIVE["light.h"], NATIVE["binding.h"], _STAND_INS)}
 
 
 class Vocabulary(BaseModel):
@@ -44,7 +51,7 @@ class Prebuilt:
     """Each method returns at once if its file exists, and otherwise makes it, outside the job's deadline."""
 
     def __init__(self, folder: Path, toolchain: Toolchain) -> None:
-        self.folder = folder / f"{toolchain.host_key}-{RECIPE}"
+        self.folder = folder.resolve() / toolchain.host_key
         self._toolchain = toolchain
         self._compile = [toolchain.cxx, *toolchain.cpp.cflags]
         self._vocabulary: Vocabulary | None = None
@@ -64,14 +71,16 @@ class Prebuilt:
     def header(self, job: Job, weight: Weight, codegen: tuple[str, ...]) -> Path:
         """The path to give to -include. g++ finds the precompiled form beside it."""
         usual = codegen == () or (weight, codegen) == ("light", ("-O3",))
-        flag_set = hashlib.sha256(repr([weight, codegen]).encode()).hexdigest()[:12]
-        folder = self.folder / ("usual" if usual else "unusual") / flag_set
+        folder = self.folder / ("usual" if usual else "unusual") / _digest(_HEADER_RECIPES[weight], codegen)
 
         def make(shop: Workshop) -> None:
             command = [*self._compile, *codegen, "-x", "c++-header", f"{weight}.h", "-o", "output"]
+            trial = [*self._compile, *codegen, "-include", "trial.h", "-fsyntax-only", "-x", "c++", os.devnull]
             # Another version of torch may need what the stand-ins leave out. It is then only slower.
             if weight == "light" and shop.run([*command, "-Istand-ins"]).ok:
-                return
+                (shop.folder / "trial.h.gch").symlink_to("output")
+                if shop.run(trial).ok:
+                    return
             if usual:
                 shop.must_run(command, "compile torch's headers")
             elif not shop.run(command).ok:
@@ -90,7 +99,8 @@ class Prebuilt:
 
     def binding(self, job: Job) -> Path:
         command = [*self._compile, "-O1", "-fvisibility=hidden", "-c", "binding.cpp", "-o", "output"]
-        return self._made(job, self.folder / "binding.o", lambda shop: shop.must_run(command, "compile pybind11"))
+        path = self.folder / f"binding-{_digest(NATIVE['binding.cpp'], NATIVE['binding.h'])}.o"
+        return self._made(job, path, lambda shop: shop.must_run(command, "compile pybind11"))
 
     def link_stubs(self, job: Job) -> Path:
         """A folder of empty libraries named like torch's, whose symbol tables take the linker a second to read."""
@@ -121,7 +131,7 @@ class Prebuilt:
             shop.write("output", vocabulary.model_dump_json())
 
         if self._vocabulary is None:
-            path = self._made(job, self.folder / "vocabulary.json", make)
+            path = self._made(job, self.folder / f"words-{_digest(_HEADER_RECIPES, NATIVE['device.h'])}.json", make)
             self._vocabulary = Vocabulary.model_validate_json(path.read_bytes())
         return self._vocabulary
 

@@ -139,7 +139,8 @@ class Workshop:
             try:
                 with contextlib.suppress(OSError):
                     os.setpriority(os.PRIO_PGRP, process.pid, 19)
-                output = self._read(process)
+                with _ending_with_us(process.pid):
+                    output = self._read(process)
             finally:
                 _kill_tree(process.pid)
                 _, status, usage = os.wait4(process.pid, 0)
@@ -190,8 +191,19 @@ def workshop(job: Job, readable: Sequence[Path] = (), variables: Mapping[str, st
         yield Workshop(job, confinement.Policy(folder=folder, readable=tuple(readable)), variables or {})
 
 
+@contextlib.contextmanager
+def _ending_with_us(group: int) -> Iterator[None]:
+    """Kills the group if this process dies without the chance to, which a shell sees as the end of its input."""
+    script = f"read line || kill -s KILL -- -{group}"
+    with subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env={}, process_group=0) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
+
+
 def _kill_tree(leader: int) -> None:
-    """ninja gives each compiler a process group of its own, so one signal does not reach them all."""
+    """Where the host cannot stop it, ninja gives each compiler a process group of its own."""
     groups = {leader}
     if os.waitid(os.P_PID, leader, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
         with contextlib.suppress(OSError, psutil.Error):
