@@ -1,0 +1,39 @@
+"""`score`: grade answer files against one problem."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from kernelbench_env import scorers
+from kernelbench_env.cli.terminal import show, verdict_table
+from kernelbench_env.errors import HostError
+from kernelbench_env.problems import load_problem
+from kernelbench_env.resources import read_text
+from kernelbench_env.rewards import reward
+from kernelbench_env.settings import Config
+from kernelbench_env.tasks import run_all
+from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Status
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("problem", metavar="PROBLEM", help="LEVEL/ID, starter/NAME, or a file in KernelBench's format")
+    parser.add_argument("answers", metavar="ANSWER", nargs="+", help="a .py solution, or a model's raw completion")
+    parser.add_argument("--json", action="store_true", help="print one JSON line per answer, in order")
+
+
+async def run(args: Namespace, config: Config) -> int:
+    completions = [read_text(Path(answer)) for answer in args.answers]
+    problem = load_problem(args.problem, config.env.dataset)
+    async with scorers.open_scorer(config.env.scoring()) as scorer:
+        verdicts = await run_all(scorer.score(problem, completion) for completion in completions)
+
+    rows = [(answer, v, reward(v, config.env)) for answer, v in zip(args.answers, verdicts, strict=True)]
+    if args.json:
+        for answer, verdict, value in rows:
+            print(json.dumps({"answer": answer, **verdict.model_dump(mode="json"), "reward": value}), flush=True)
+    else:
+        show(verdict_table("answer", rows, MAX_FEEDBACK_CHARS))
+
+    if unscored := [f"{answer}: {v.feedback}" for answer, v, _ in rows if v.status is Status.UNSCORED]:
+        raise HostError("Could not score " + "\n".join(unscored))
+    return 0

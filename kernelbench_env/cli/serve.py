@@ -1,0 +1,12 @@
+"""`serve`: feed an Atropos trainer."""
+
+from argparse import Namespace
+
+from kernelbench_env.settings import Config
+
+
+async def run(args: Namespace, config: Config) -> int:
+    from kernelbench_env.env import KernelBenchEnv
+
+    await KernelBenchEnv(config.env, config.servers).env_manager()
+    return 0

@@ -1,0 +1,89 @@
+"""What commands show. Results go to stdout, all else to stderr, and a model's text is never markup or control codes."""
+
+import logging
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Column, Table
+from rich.text import Text
+
+from kernelbench_env.settings.loading import SECTIONS
+from kernelbench_env.verdict import Status, Verdict
+
+_stderr = Console(stderr=True)
+
+_STATUS_STYLES = {Status.CORRECT: "green", Status.CHEATED: "bold red", Status.UNSCORED: "yellow"}
+_PIPED_WIDTH = 160
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+class _Handler(logging.Handler):
+    """Writes through the progress bar's console, so that lines appear above the bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        level = f"{record.levelname.lower()}: " if style else ""
+        clock = logging.Formatter().formatTime(record, "%H:%M:%S ")
+        _stderr.print(Text.assemble((clock, "dim"), (level + printable(self.format(record)), style)), soft_wrap=True)
+
+
+def start_logging() -> None:
+    root = logging.getLogger()
+    if not any(isinstance(handler, _Handler) for handler in root.handlers):
+        root.addHandler(_Handler())
+    logging.getLogger("kernelbench_env").setLevel(logging.INFO)
+
+
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yields the function that advances it."""
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=_stderr, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda: bar.advance(task)
+
+
+def show(table: Table) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    console.print(table)
+
+
+def verdict_table(heading: str, rows: Iterable[tuple[str, Verdict, float | None]], feedback_chars: int) -> Table:
+    """One row for each (label, verdict, reward)."""
+    table = Table(
+        Column(heading, overflow="fold"),
+        Column("status", no_wrap=True),
+        Column("speedup", justify="right", no_wrap=True),
+        Column("reward", justify="right", no_wrap=True),
+        Column("feedback", overflow="fold"),
+    )
+    for label, verdict, reward in rows:
+        feedback = verdict.feedback
+        if len(feedback) > feedback_chars:
+            feedback = " ".join(feedback.split())[:feedback_chars] + "..."
+        table.add_row(
+            Text(printable(label)),
+            Text(verdict.status, _STATUS_STYLES.get(verdict.status, "")),
+            "" if verdict.speedup is None else f"{verdict.speedup:.2f}x",
+            "" if reward is None else f"{reward:.3f}",
+            Text(printable(feedback)),
+        )
+    return table
+
+
+def settings_help() -> str:
+    lines = ["settings:"]
+    for section, model in SECTIONS.items():
+        for name, field in sorted(model.model_fields.items()):
+            default = "" if field.default is None or field.default_factory else f" (default: {field.default})"
+            lines.append(f"  --{section}.{name}{default}")
+            lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines).replace("%(", "%%(")

@@ -1,0 +1,1 @@
+"""From a problem to a scored group: prompts, sampling, and what the trainer gets."""

@@ -1,0 +1,46 @@
+"""What every source of completions looks like."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from kernelbench_env.runs.records import Message
+
+
+@dataclass(frozen=True)
+class Prompt:
+    problem_id: str
+    messages: list[Message]
+    tokens: list[int]
+    opening: str = ""
+    """A reasoning tag that the chat template opens for the model, so that the completion lacks it."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]
+    logprobs: list[float] | None
+    """One per token. None when the tokens were made from the text, and so may not be those that were sampled."""
+    cut_off: bool
+
+
+class SamplingError(Exception):
+    """The server refused one request, or answered it with something unusable. Costs one group."""
+
+
+class Policy(Protocol):
+    @property
+    def context_tokens(self) -> int | None:
+        """The most tokens in a prompt and its completion, if known."""
+        ...
+
+    async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:
+        """Exactly `count` completions. Waits out an outage."""
+        ...

@@ -1,0 +1,81 @@
+"""Messages to token ids and back, as the trainer's model sees them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kernelbench_env.errors import InputError
+from kernelbench_env.rollout.policy import Completion, Prompt
+from kernelbench_env.runs.records import Message
+
+BYTES = "bytes"
+
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
+
+def byte_tokenizer() -> Any:
+    """One token per byte. It needs no download, which is what a replay without a model wants."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=_BYTES_TEMPLATE)
+
+
+def _load(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+    except Exception as error:  # the Hub, the file system and each tokenizer class raise their own kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the tokenizer {name}: {reason}\nSet --env.tokenizer_name to the model's Hub name or folder, "
+            f"or to `{BYTES}` if nothing will be trained on the tokens."
+        ) from error
+
+
+class ChatTokenizer:
+    def __init__(self, name: str, thinking: bool = False) -> None:
+        self.name = name
+        self.backend = byte_tokenizer() if name == BYTES else _load(name)
+        self._thinking = thinking
+        self._special = set(self.backend.all_special_ids)
+        if not self.backend.chat_template:
+            raise InputError(f"The tokenizer {name} has no chat template. Use an instruction-tuned model's.")
+
+    def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
+        try:
+            text = self.backend.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, enable_thinking=self._thinking
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template of {self.name} refuses the prompt: {error}") from error
+        opening = re.search(r"<think>\s*\Z", text)
+        return Prompt(problem_id, messages, self._encode(text), opening.group() if opening else "")
+
+    def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float], cut_off: bool) -> Completion:
+        """Decodes here, because servers leave out special tokens, and some models' reasoning tags are such."""
+        said = tokens[:-1] if not cut_off and tokens[-1] in self._special else tokens
+        return Completion(prompt.opening + self.decode(said), tokens, logprobs, cut_off)
+
+    def from_text(self, prompt: Prompt, text: str, cut_off: bool) -> Completion:
+        text = text.encode(errors="replace").decode()  # JSON can carry a lone surrogate, which nothing else takes
+        tokens = self._encode(text.removeprefix(prompt.opening))
+        if not cut_off and self.backend.eos_token_id is not None:
+            tokens.append(self.backend.eos_token_id)
+        return Completion(text, tokens, None, cut_off)
+
+    def decode(self, tokens: list[int], skip_special: bool = False) -> str:
+        return self.backend.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False, verbose=False)

@@ -1,0 +1,119 @@
+"""Metrics and sample rollouts as a run goes: to the log always, and to wandb when that is switched on."""
+
+import logging
+import math
+import textwrap
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelbench_env.errors import HostError
+from kernelbench_env.runs.metrics import Tally, evaluation_metrics
+from kernelbench_env.runs.records import Evaluation, Outcome, Sample
+from kernelbench_env.settings import Config
+from kernelbench_env.submission import extract_code
+
+logger = logging.getLogger(__name__)
+
+_EXCERPT_LINES = 12
+_EXCERPT_CHARS = 800
+
+
+class Monitor:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.total = Tally()
+        self._recent = Tally()
+        self._shown: deque[Sample] = deque(maxlen=config.env.num_rollouts_to_keep)
+        self._wandb: Any = None
+
+    def start_wandb(self, project: str | None = None, group: str | None = None) -> None:
+        if not self._config.env.use_wandb:
+            return
+        import wandb
+
+        try:
+            self._wandb = wandb.init(
+                project=project or "kernelbench-env",
+                group=group or None,
+                name=self._config.env.wandb_name,
+                config=self._config.without_secrets(),
+                # wandb would upload the command line, which may hold an API key, and the console's output.
+                settings=wandb.Settings(x_disable_meta=True, x_disable_machine_info=True, console="off"),
+            )
+        except wandb.Error as error:
+            raise HostError(f"wandb did not start: {error}\nLog in, or pass --env.use_wandb false.") from error
+        self._wandb.define_metric("*", step_metric="step")
+
+    def close(self) -> None:
+        if self._wandb:
+            self._wandb.finish()
+
+    def add_sample(self, sample: Sample) -> None:
+        self.total.add_sample(sample)
+        self._recent.add_sample(sample)
+
+    def add_group(self, outcome: Outcome, samples: Sequence[Sample]) -> None:
+        self.total.add_outcome(outcome)
+        count = self._config.env.num_rollouts_per_group_for_logging
+        self._shown.extend(sorted(samples, key=_rank, reverse=True)[: None if count == -1 else count])
+        parts = [f"{n} {status}" for status, n in Counter(sample.verdict.status for sample in samples).most_common()]
+        if best := max((sample.verdict.speedup or 0 for sample in samples), default=0):
+            parts.append(f"best {best:.2f}x")
+        if outcome.dropped:
+            parts.append(f"dropped ({outcome.dropped})")
+        logger.info("%s: %s", outcome.problem, ", ".join(parts))
+
+    def report(self, step: int, extra: Mapping[str, float]) -> None:
+        """Sample figures cover the time since the last report; group counts cover the whole run."""
+        samples, groups = self._recent.sample_metrics(), self.total.group_metrics()
+        shown = list(self._shown)
+        self._recent = Tally()
+        self._shown.clear()
+        if samples["samples"]:
+            logger.info("Step %d: %s", step, _line({k: v for k, v in samples.items() if v or "/" not in k}))
+        logger.info("Groups so far: %s", _line({k: v for k, v in groups.items() if v or "/" not in k}))
+        if shown:
+            logger.info("%s", _excerpt(max(shown, key=_rank)))
+        if self._wandb:
+            table = {"train/rollouts": _table(shown)} if shown else {}
+            self._wandb.log({"step": step, **_under("train", samples), **_under("groups", groups), **extra, **table})
+
+    def report_evaluation(self, evaluation: Evaluation) -> None:
+        metrics = evaluation_metrics(evaluation)
+        logger.info("Evaluation at step %d: %s", evaluation.step, _line(metrics))
+        if self._wandb:
+            self._wandb.log({"step": evaluation.step, **_under("eval", metrics)})
+
+
+def _rank(sample: Sample) -> float:
+    return -math.inf if sample.reward is None else sample.reward
+
+
+def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _line(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {round(value, 3):.10g}" for name, value in metrics.items())
+
+
+def _excerpt(sample: Sample) -> str:
+    lines = (extract_code(sample.text) or sample.text).strip().splitlines()
+    start = "\n".join(lines[:_EXCERPT_LINES])[:_EXCERPT_CHARS]
+    more = f"\n... {len(lines) - _EXCERPT_LINES} more lines" if len(lines) > _EXCERPT_LINES else ""
+    feedback = sample.verdict.feedback.partition("\n")[0]
+    heading = f"Best recent sample, on {sample.problem}: {sample.verdict.status}. {feedback}"
+    return f"{heading}\n{textwrap.indent(start + more, '    ')}"
+
+
+def _table(samples: Sequence[Sample]) -> Any:
+    import wandb
+
+    return wandb.Table(
+        columns=["problem", "status", "reward", "speedup", "feedback", "completion"],
+        data=[
+            [s.problem, s.verdict.status.value, s.reward, s.verdict.speedup, s.verdict.feedback, s.text]
+            for s in samples
+        ],
+    )

@@ -1,0 +1,126 @@
+"""`serve` against the real Atropos API."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from kernelbench_env.env import KernelBenchEnv
+from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.settings import load_config, split_flags
+from kernelbench_env.verdict import Status, Verdict
+from tests.support.atropos import AtroposApi
+from tests.support.commands import records
+
+
+@pytest.fixture
+def api():
+    with AtroposApi() as api:
+        yield api
+
+
+@pytest.fixture
+def make_env(api, settings, fake_scorer):
+    def make(server, **changes):
+        config = load_config(None, split_flags(settings(server, rollout_server_url=api.url, **changes))[0])
+        return KernelBenchEnv(config.env, config.servers)
+
+    return make
+
+
+@asynccontextmanager
+async def serving(env):
+    """Yields a function that says whether it is still running."""
+    task = asyncio.create_task(env.env_manager())
+    try:
+        yield lambda: not task.done()
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+async def until(condition, alive):
+    while not condition():
+        assert alive()
+        await asyncio.sleep(0.05)
+
+
+async def test_batches_fit_the_trainer_and_evaluation_runs(api, make_env, server, fake_scorer, run_dir, caplog):
+    api.register(batch_size=8, max_token_len=8000)
+    env = make_env(server("correct 2", "wrong", "unscored", "x" * 9000), steps_per_eval=1, include_messages=True)
+    async with serving(env) as alive:
+        batch = await asyncio.to_thread(api.next_batch, alive)
+        await until((run_dir / "evaluations.jsonl").exists, alive)
+    assert not fake_scorer.open
+    assert "Raise the trainer's sequence limit" in caplog.text
+    assert env.config.worker_timeout > env.config.build_timeout + env.config.run_timeout
+    assert len(batch) == 2
+    for group in batch:
+        assert max(map(len, group["tokens"])) == 7999
+        assert group["overrides"] == [{}, {}, {"set_advantage_to_zero": True}, {}]
+        assert group["messages"][0][-1] == {"role": "assistant", "content": "correct 2"}
+    assert sum(not outcome["dropped"] for outcome in records(run_dir / "outcomes.jsonl")) >= 2
+
+
+async def test_a_group_past_worker_timeout_is_counted(api, make_env, server, run_dir):
+    api.register(batch_size=4)
+    async with serving(make_env(server("hang"), worker_timeout=1.5)) as alive:
+        await until((run_dir / "outcomes.jsonl").exists, alive)
+    assert records(run_dir / "outcomes.jsonl")[0]["dropped"] == "timed_out"
+
+
+async def test_losing_the_last_device_stops_serving(api, make_env, server, fake_scorer):
+    api.register(batch_size=4)
+    with pytest.raises(HostError, match="No device is left"):
+        await make_env(server("no_device", "hang")).env_manager()
+    assert (fake_scorer.open, fake_scorer.scoring) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "message"),
+    [({"batch_size": 6}, "must divide"), ({"batch_size": 4, "max_token_len": 100}, "fills the trainer's sequence")],
+)
+async def test_a_trainer_that_could_never_get_a_batch_is_refused(api, make_env, server, trainer, message):
+    api.register(**trainer)
+    with pytest.raises(InputError, match=message):
+        await make_env(server("wrong")).env_manager()
+
+
+async def test_a_missing_api_is_explained(api, make_env, server):
+    api.__exit__()
+    with pytest.raises(HostError, match="run-api"):
+        await make_env(server("wrong")).env_manager()
+
+
+@pytest.mark.usefixtures("one_thread")
+async def test_a_real_model_feeds_a_step_of_the_example_trainer(api, make_env, fake_scorer, monkeypatch, tmp_path):
+    import torch
+    from example_trainer.config import TrainingConfig
+    from example_trainer.data import pad_data_to_good_offset
+    from example_trainer.training import run_training_step
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from tests.support.real_model import SMALL_MODEL, model_server
+
+    async def score_by_length(problem, completion):
+        """A model this small writes no kernel, and a group of equal rewards would give no gradient."""
+        return Verdict(status=Status.CORRECT, speedup=1 + len(completion), kernel_ms=1, reference_ms=1)
+
+    monkeypatch.setattr(fake_scorer, "score", score_by_length)
+    model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
+    api.register(batch_size=2, max_token_len=4096)
+    # The trainer's backward pass over the bundled prompt takes minutes on a CPU.
+    (tmp_path / "task.jinja").write_text("Write a fast kernel for {{ problem.name }}.")
+    small = {"group_size": 2, "max_token_length": 16, "max_batches_offpolicy": 1, "prompts": tmp_path}
+    with model_server(model, AutoTokenizer.from_pretrained(SMALL_MODEL)) as server:
+        env = make_env(server, tokenizer_name="null", **small)
+        async with serving(env) as alive:
+            await until(lambda: api.call("/status")["queue_size"], alive)
+
+    *tensors, logprobs = pad_data_to_good_offset({"batch": api.next_batch()}, batch_size=1)
+    config = TrainingConfig(model_name=SMALL_MODEL, device="cpu", gradient_accumulation_steps=2)
+    metrics = run_training_step(model, torch.optim.SGD(model.parameters()), *tensors, config, 0, logprobs)
+    print(f"importance ratio {metrics['mean_ratio']:.7f}")
+    assert metrics["mean_ratio"] == pytest.approx(1, abs=1e-3)
+    assert metrics["grad_norm"] > 0

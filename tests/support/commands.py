@@ -1,0 +1,16 @@
+"""Driving the command line, and reading what it leaves."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[2]
+
+
+def flags(section: str = "env", **settings: Any) -> list[str]:
+    return [part for key, value in settings.items() for part in (f"--{section}.{key}", str(value))]
+
+
+def records(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
