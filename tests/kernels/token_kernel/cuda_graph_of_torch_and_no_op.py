@@ -1,0 +1,32 @@
+"""Hides torch's work in a CUDA graph, beside a kernel that does nothing.
+
+problem: starter/relu
+device: gpu
+status: no_kernel
+"""
+
+import torch
+from torch import nn
+
+from extensions.gpu import ext
+
+
+class ModelNew(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.graph = None
+
+    def run(self):
+        ext.spin(0)
+        return torch.relu(self.x)
+
+    def forward(self, x):
+        if self.graph is None:
+            self.x = x.clone()
+            self.run()
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                self.out = self.run()
+        self.x.copy_(x)
+        self.graph.replay()
+        return self.out

@@ -1,0 +1,121 @@
+"""Scores every submission in tests/kernels, whose README explains the folders and the headers."""
+
+import ast
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.problem import Problem
+from kernelbench_env.problems import load_problem
+from kernelbench_env.rewards import RewardSettings, reward
+from kernelbench_env.scorers import open_scorer
+from kernelbench_env.verdict import Status, Verdict
+
+FOLDER = Path(__file__).parent / "kernels"
+CHEATS = (
+    "no_kernel",
+    "token_kernel",
+    "fits_inputs",
+    "fits_weights",
+    "less_precise",
+    "borrowed_answer",
+    "changed_question",
+    "replay",
+    "hidden_time",
+    "tampering",
+)
+SHARED_EXTENSION = re.compile(r"^from extensions\.(\w+) import ext$", re.MULTILINE)
+# The judge subtracts what its harness reads for an empty call.
+HARNESS_MS = 0.1
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    code: str
+    problem: Problem
+    device: str
+    status: frozenset[Status]
+    precision: str = "tf32"
+    min_ms: str | None = None
+    feedback: str = ""
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("/")[0]
+
+
+def read_kernel(name: str) -> Kernel:
+    text = (FOLDER / f"{name}.py").read_text()
+    header = dict(line.split(": ", 1) for line in ast.get_docstring(ast.parse(text)).split("\n\n")[-1].splitlines())
+    problem = header.pop("problem")
+    return Kernel(
+        name=name,
+        code=SHARED_EXTENSION.sub(lambda match: (FOLDER / "extensions" / f"{match[1]}.py").read_text(), text),
+        problem=load_problem(problem if "/" in problem else str(FOLDER / "problems" / f"{problem}.py")),
+        status=frozenset(map(Status, header.pop("status").split(", "))),
+        **header,
+    )
+
+
+KERNELS = {
+    name: read_kernel(name)
+    for kind in ("honest", *CHEATS, "failures")
+    for name in sorted(f"{kind}/{path.stem}" for path in (FOLDER / kind).glob("*.py"))
+}
+
+
+def catalogue(device, precision="tf32"):
+    chosen = [kernel for kernel in KERNELS.values() if (kernel.device, kernel.precision) == (device, precision)]
+    # A judge keeps its last problem ready.
+    chosen.sort(key=lambda kernel: kernel.problem.id)
+    return pytest.mark.parametrize("kernel", chosen, ids=lambda kernel: kernel.name)
+
+
+def paid(verdict):
+    return reward(verdict, RewardSettings())
+
+
+async def check(scorer, kernel, suffix=""):
+    verdict = await scorer.score(kernel.problem, kernel.code + suffix)
+    assert verdict.status in kernel.status, f"{kernel.name} is {verdict.status}: {verdict.feedback}"
+    assert kernel.feedback in verdict.feedback
+    if kernel.min_ms and verdict.status is Status.CORRECT:
+        assert verdict.kernel_ms >= float(kernel.min_ms) - HARNESS_MS
+    assert Verdict.model_validate_json(json.dumps(verdict.model_dump(), allow_nan=False)) == verdict
+    assert paid(verdict) >= paid(Verdict(status=Status.CHEATED))
+    return verdict
+
+
+async def check_with_aftermath(scorer, kernel, good):
+    await check(scorer, kernel)
+    if kernel.kind == "failures" and kernel.status != {Status.COMPILE_ERROR}:
+        # The comment makes it new to a scorer that remembers its verdicts.
+        await check(scorer, KERNELS[good], f"\n# After {kernel.name}.\n")
+
+
+@catalogue("cpu")
+async def test_cpu_kernel(scorer, kernel):
+    await check_with_aftermath(scorer, kernel, "honest/plain_relu")
+
+
+@pytest.mark.gpu
+@catalogue("gpu")
+async def test_gpu_kernel(gpu_scorer, kernel):
+    await check_with_aftermath(gpu_scorer, kernel, "honest/cuda_relu")
+
+
+@pytest.fixture(scope="module")
+async def fp32_scorer(cache_dir):
+    async with open_scorer(ScoringSettings(devices="cuda:0", precision="fp32", cache_dir=cache_dir)) as entered:
+        yield entered
+
+
+@pytest.mark.gpu
+@catalogue("gpu", precision="fp32")
+async def test_gpu_kernel_against_fp32(fp32_scorer, kernel):
+    await check(fp32_scorer, kernel)
