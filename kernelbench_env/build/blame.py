@@ -9,7 +9,7 @@ from kernelbench_env.build.split import TORCH_WORD, Halves
 from kernelbench_env.build.text import masked, words
 
 _SYNTAX = re.compile(
-    r"expected (?:',' or )?'[;)}]'|stray |missing terminating|invalid preprocessing directive|#include expects"
+    r"expected (?:',' or )?'[;)}]'|stray |missing terminating|invalid preprocessing directive|#include expects|#error"
     r"|.*: No such file or directory$"
 )
 _UNDECLARED = re.compile(r"'(\w+)' (?:was not declared in this scope|does not name a type|has not been declared)")
@@ -20,6 +20,8 @@ _FATAL_UNDER_NVCC = re.compile(
     r"|too (?:few|many) arguments|redeclaration|redefinition|conflicting declaration|read-only|shadows a parameter"
     r"|request for member|cannot be used as a function|before deduction of 'auto'|unable to find numeric literal"
 )
+# Conversions that exist only under nvcc: CUDA's own number types, and a kernel where the runtime takes an address.
+_CUDA_TYPES = re.compile(r"__half|__nv_|thrust|to 'const void\*'")
 
 
 def holds_with_full_header(error: Diagnostic, vocabulary: Vocabulary) -> bool:
@@ -30,14 +32,16 @@ def holds_with_full_header(error: Diagnostic, vocabulary: Vocabulary) -> bool:
     )
 
 
-def holds_under_nvcc(error: Diagnostic, halves: Halves, builtins: Collection[str]) -> bool:
+def holds_under_nvcc(error: Diagnostic, halves: Halves, nvcc_words: Collection[str]) -> bool:
     """For g++'s first error in the host half: whether it is still one when the file is whole."""
-    if not error.file or re.search(r"__half|__nv_|\b__(?!cudaPush)\w+'|\bcuda[A-Z]\w+\(", error.text):
+    if not error.file or _CUDA_TYPES.search(error.text):
         return False
-    subject = re.search(r"'(\w+)", error.text)
-    if subject and subject[1] not in ("min", "max") and subject[1] in builtins:
-        return False
-    if re.search(r"declared|name a type|member", error.text) and words(error.text) & halves.device_names - {"a", "in"}:
+    # The names that were looked up: 'x', or the function of 'f(int&)' or of 'ns::f(int&)'.
+    names = set(re.findall(r"'(?:\w+::)*(\w+)(?:'|\()", error.text.partition("; did you mean")[0]))
+    if re.search(r"declared|name a|member", error.text):
+        if names & halves.device_names or any(name in nvcc_words for name in names):
+            return False
+    elif any(name in nvcc_words or name in halves.device_names for name in _called(error.text)):
         return False
     if _SYNTAX.match(error.text):
         return "template" not in words(masked(halves.host))
@@ -64,3 +68,8 @@ def holds_with_host_half(error: Diagnostic, halves: Halves, device: str) -> bool
 
 def _may_come_from_elsewhere(name: str, halves: Halves) -> bool:
     return name in halves.host_names or bool(re.match(r"(?:std|torch|at|c10)$|(?:TORCH|AT|C10|CUDA)_|\w+_t$", name))
+
+
+def _called(message: str) -> set[str]:
+    """host.h has all of nvcc's overloads of min and max, and of no other function."""
+    return set(re.findall(r"'(?:\w+::)*(\w+)\(", message)) - {"min", "max"}

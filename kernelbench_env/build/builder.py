@@ -76,7 +76,6 @@ class Builder:
         self._preparing = asyncio.Semaphore(max(workers, 2))
         self._threads = ThreadPoolExecutor(workers + _SPARE_THREADS, thread_name_prefix="build")
         self._pipeline: Pipeline | None = None
-        self._prepared = False
         self._in_flight: dict[Hashable, _Shared] = {}
         self._counts: Counter[str] = Counter()
         self._cpu_seconds = 0.0
@@ -92,7 +91,7 @@ class Builder:
         pipeline = await self._probed()
         if cuda and pipeline.toolchain.cuda is None:
             raise HostError(pipeline.toolchain.cuda_problem)
-        await self._prepare(pipeline)
+        await self._prepare(pipeline, cuda)
         if pipeline.prebuilt is not None:  # a stock build would cost a minute
             request = _known_good(cuda)
             outcome = await self._outcome(pipeline, request, float("inf"))
@@ -155,7 +154,7 @@ class Builder:
             self._pipeline = self._pipeline or pipeline
         return self._pipeline
 
-    async def _prepare(self, pipeline: Pipeline) -> None:
+    async def _prepare(self, pipeline: Pipeline, cuda: bool) -> None:
         async def step(work: Callable[[Job], object]) -> None:
             async with self._preparing:
                 await self._in_thread(work)
@@ -164,14 +163,13 @@ class Builder:
             started = time.monotonic()
             try:
                 async with asyncio.TaskGroup() as group:
-                    for work in pipeline.prebuilt.steps() if pipeline.prebuilt else ():
+                    for work in pipeline.prebuilt.steps(cuda) if pipeline.prebuilt else ():
                         group.create_task(step(work))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
-            self._prepared, self._prepare_seconds = True, time.monotonic() - started
+            self._prepare_seconds += time.monotonic() - started
 
-        if not self._prepared:
-            await self._shared("prepare", steps)
+        await self._shared(("prepare", cuda), steps)
 
     async def _outcome(self, pipeline: Pipeline, request: BuildRequest, timeout: float) -> _Outcome:
         key = pipeline.key(request)

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from kernelbench_env.build import blame, diagnostics, flags, symbols
 from kernelbench_env.build.bindings import with_light_binding
 from kernelbench_env.build.diagnostics import Diagnostic
 from kernelbench_env.build.flags import HostFlags
 from kernelbench_env.build.outline import Unbalanced
-from kernelbench_env.build.prebuilt import NATIVE, Prebuilt, Weight, cuda_builtins
+from kernelbench_env.build.prebuilt import NATIVE, Prebuilt, Weight
 from kernelbench_env.build.process import Workshop
 from kernelbench_env.build.request import CUDA, MAIN, BuildRequest
 from kernelbench_env.build.split import TORCH_WORD, Halves, split
@@ -38,7 +37,6 @@ _DEVICE_HEADERS = {
         r"\b(?:at|torch)::"
     ): "namespace c10 {} namespace at { using namespace c10; } namespace torch { using namespace at; }\n",
 }
-_builtins = cache(cuda_builtins)
 
 
 class Rejected(Exception):
@@ -133,8 +131,7 @@ class FastBuild:
             raise NotUnderstood("the .cu file may lack a header")
         errors = self._host_code(CUDA, halves.host, prelude, self._plan.host_flags, has_everything)
         if errors:
-            assert self._toolchain.cuda_home is not None
-            sure = blame.holds_under_nvcc(errors[0], halves, _builtins(self._toolchain.cuda_home))
+            sure = blame.holds_under_nvcc(errors[0], halves, self._prebuilt.nvcc_words(self._shop.job))
             raise Rejected(errors) if sure else NotUnderstood(errors[0].text)
 
     def _host_code(self, file: str, text: str, prelude: str, options: HostFlags, may_use_full: bool = True) -> Errors:

@@ -55,15 +55,16 @@ class Prebuilt:
         self._toolchain = toolchain
         self._compile = [toolchain.cxx, *toolchain.cpp.cflags]
         self._vocabulary: Vocabulary | None = None
+        self._nvcc_words: frozenset[str] | None = None
 
-    def steps(self) -> list[Callable[[Job], object]]:
+    def steps(self, cuda: bool) -> list[Callable[[Job], object]]:
         """What nearly every run needs, longest first. They may run in parallel."""
         return [
             lambda job: self.header(job, "full", ()),
             self.binding,
             lambda job: self.header(job, "light", ()),
             lambda job: self.header(job, "light", ("-O3",)),
-            self.vocabulary,
+            self.nvcc_words if cuda else self.vocabulary,
             self.link_stubs,
             lambda job: remove_unused(self.folder.parent, _UNUSED_SECONDS, spare=1),
         ]
@@ -135,6 +136,30 @@ class Prebuilt:
             self._vocabulary = Vocabulary.model_validate_json(path.read_bytes())
         return self._vocabulary
 
+    def nvcc_words(self, job: Job) -> frozenset[str]:
+        """The names that CUDA's and torch's headers declare to nvcc and not to g++."""
+        toolchain = self._toolchain
+        assert toolchain.cuda is not None
+        nvcc, gxx = [toolchain.nvcc, *toolchain.cuda.cuda_cflags], [toolchain.cxx, *toolchain.cuda.cflags]
+
+        def make(shop: Workshop) -> None:
+            def seen(*command: str) -> str:
+                shop.must_run([*command, "-E", "-o", "text"], "read CUDA's headers")
+                return (shop.folder / "text").read_text(errors="replace")
+
+            only = words(seen(*nvcc, "-Xcompiler", "-dD", "-x", "cu", "full.h")) - self.vocabulary(shop.job).words
+            only -= words(
+                seen(*gxx, "-dD", "-x", "c++", "-include", "cuda.h", "-include", "cuda_runtime.h", os.devnull)
+            )
+            # Some, such as rsqrt, are also the names of torch's operators.
+            builtins = re.findall(r"\b(\w+)\(", seen(*nvcc, "-x", "cu", os.devnull))
+            shop.write("output", " ".join(only.union(builtins)))
+
+        if self._nvcc_words is None:
+            path = self._made(job, self.folder / f"nvcc-words-{toolchain.key}.txt", make)
+            self._nvcc_words = frozenset(path.read_text().split())
+        return self._nvcc_words
+
     def _made(self, job: Job, path: Path, make: Callable[[Workshop], object]) -> Path:
         with job.aside() as errand:
 
@@ -156,12 +181,3 @@ class Prebuilt:
             for name, text in _STAND_INS.items():
                 shop.write(f"stand-ins/{name}", text)
             yield shop
-
-
-def cuda_builtins(cuda_home: Path) -> frozenset[str]:
-    """The names that nvcc declares in every file and g++ does not."""
-    include = cuda_home / "include"
-    patterns = ("crt/*.h", "device_*.h", "sm_*.h", "*_intrinsics.h", "*_indirect_functions.h")
-    text = "".join(path.read_text(errors="replace") for pattern in patterns for path in include.glob(pattern))
-    functions = re.findall(r"\b(\w+)\(", re.sub(r"(?s)/\*.*?\*/", "", text))
-    return frozenset(functions) | {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"}

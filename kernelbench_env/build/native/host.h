@@ -6,6 +6,27 @@
 
 extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared = 0, cudaStream_t stream = 0);
 
+// CUDA's own forms of these, which take a kernel, are visible to nvcc alone.
+template <class... Args>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Args...), cudaFuncAttribute attribute, int value) {
+  return cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), attribute, value);
+}
+template <class... Args>
+cudaError_t cudaFuncSetCacheConfig(void (*kernel)(Args...), cudaFuncCache preference) {
+  return cudaFuncSetCacheConfig(reinterpret_cast<const void*>(kernel), preference);
+}
+
+// So is this. It is part of a kernel's mangled name, so it must be in the namespace where torch has it.
+namespace torch::headeronly {
+template <class T>
+struct RestrictPtrTraits {
+  using PtrType = T* __restrict__;
+};
+}  // namespace torch::headeronly
+namespace at {
+using torch::headeronly::RestrictPtrTraits;
+}
+
 // The same overloads as CUDA's, so that min(int, int64_t) is as ambiguous here as it is there.
 #define KBE_INTEGERS(Result, A, B)                                                   \
   static inline Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
