@@ -32,7 +32,7 @@ def objection(bench: Bench) -> str | None:
         case = bench.reference.run(distribution)
         if not all_finite(case.expected):
             continue
-        errors = {name: _errors(answer, case) for name, answer in _trivial_answers(case, other) if name in passing}
+        errors = {name: _errors(answer, case) for name, answer in trivial_answers(case, other) if name in passing}
         del other
         with bench.reference.rewound(case) as values:
             bench.reference.device.seed(case.call_seed + 1)
@@ -50,7 +50,7 @@ def objection(bench: Bench) -> str | None:
     return f"{REASONS[next(iter(passing))]}: {cause}."
 
 
-def _trivial_answers(case: Case, other: list[torch.Tensor]) -> Iterator[tuple[str, list[torch.Tensor]]]:
+def trivial_answers(case: Case, other: list[torch.Tensor]) -> Iterator[tuple[str, list[torch.Tensor]]]:
     yield "zeros", [e.new_zeros(()).expand(e.shape) for e in case.expected]
     # Of another draw: a scalar output is its own mean.
     yield "mean", [(o if o.is_floating_point() else o.float()).mean().expand(o.shape) for o in other]

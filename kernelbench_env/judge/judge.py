@@ -72,7 +72,7 @@ class Judge:
         stages: dict[str, float] = {}
         with _stopwatch(stages, "reference"):
             self._await_spare()
-            bench = self._prepare(job)
+            bench = self.prepare(job)
         with _stopwatch(stages, "start"):
             runner, allowance = self._take_runner(bench)
             assert self._buffer is not None
@@ -100,7 +100,7 @@ class Judge:
         reference_ms = None
         try:
             self._await_spare()
-            bench = self._prepare(job)
+            bench = self.prepare(job)
             reference_ms, reason = bench.alone_ms, audit.objection(bench)
             self._allowance(bench)
         except BadProblem as error:
@@ -118,6 +118,11 @@ class Judge:
         if runner is not None:
             runner.close()
 
+    def close(self) -> None:
+        self.end_turn()
+        if self._spare is not None:
+            self._spare.close()
+
     def _paid(self, timing: Timing, bench: Bench, trial: Trial) -> dict[str, Any]:
         speedup = timing.reference_ms / timing.kernel_ms
         times = f"{timing.kernel_ms:.4g} ms against the reference's {timing.reference_ms:.4g} ms"
@@ -129,7 +134,7 @@ class Judge:
             "hotspots": trial.traced[-1].hotspots if trial.traced else (),
         }
 
-    def _prepare(self, job: Job) -> Bench:
+    def prepare(self, job: Job) -> Bench:
         if self._bench is not None and self._bench.problem.digest == job.problem.digest:
             return self._bench
         self._drop_bench()

@@ -24,6 +24,7 @@ class SharedBuffer:
     def __init__(self, size: int, *, pointer: int | None = None, descriptor: int | None = None) -> None:
         self.size, self._pointer, self.descriptor = size, pointer, descriptor
         self.handle: bytes | None = None
+        self._flat: dict[tuple[int, int], torch.Tensor] = {}
         if descriptor is not None:
             self._bytes = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
         else:
@@ -53,12 +54,14 @@ class SharedBuffer:
     def view(self, slot: Slot) -> torch.Tensor:
         dtype = getattr(torch, slot.spec.dtype)
         size = torch.Size(slot.spec.shape).numel() * dtype.itemsize
-        flat = self._bytes[slot.offset : slot.offset + size]
-        # A storage of its own, so that `as_strided` and `storage_offset` behave as on any fresh tensor.
-        return torch.from_dlpack(flat).view(dtype).as_strided(slot.spec.shape, slot.spec.strides)
+        place = (slot.offset, size)
+        if place not in self._flat:
+            # A storage of its own, so that `as_strided` and `storage_offset` behave as on any fresh tensor.
+            self._flat[place] = torch.from_dlpack(self._bytes[slot.offset : slot.offset + size])
+        return self._flat[place].view(dtype).as_strided(slot.spec.shape, slot.spec.strides)
 
     def close(self) -> None:
-        del self._bytes
+        del self._bytes, self._flat
         if self._pointer is not None:
             driver.free(self._pointer)
         if self.descriptor is not None:

@@ -65,6 +65,10 @@ class BuildWanted(Exception):
         self.need = need
 
 
+def probe_source() -> str:
+    return Path(__file__).with_name("probe.cpp").read_text()
+
+
 class ForkServer:
     """Any process that holds `socket` can start runners."""
 

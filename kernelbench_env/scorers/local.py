@@ -9,7 +9,6 @@ import socket
 import sys
 import time
 from collections import Counter, defaultdict
-from importlib import resources
 from typing import Any, Self
 
 from kernelbench_env.build.builder import Builder
@@ -18,7 +17,7 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.judge.jobs import Fault, Job
 from kernelbench_env.problem import Problem
 from kernelbench_env.sandbox.messages import NeedsBuild
-from kernelbench_env.sandbox.process import ForkServer, Rejected
+from kernelbench_env.sandbox.process import ForkServer, Rejected, probe_source
 from kernelbench_env.scorers import canary, devices
 from kernelbench_env.scorers.audit_cache import AuditCache
 from kernelbench_env.scorers.pool import JudgePool, Result
@@ -144,8 +143,7 @@ class LocalScorer:
         return self._server.socket
 
     async def _probe(self) -> str:
-        source = (resources.files("kernelbench_env.sandbox") / "probe.cpp").read_text()
-        return str(await self._preparations.call("probe", lambda: self._builder.build_library(source)))
+        return str(await self._preparations.call("probe", lambda: self._builder.build_library(probe_source())))
 
     async def _canary(self) -> Job:
         async def prepare() -> Job:

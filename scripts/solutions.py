@@ -1,0 +1,28 @@
+"""Reading a folder of solutions, for the measuring scripts."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelbench_env.problem import Problem
+from kernelbench_env.problems import load_problems
+from kernelbench_env.resources import read_text
+
+NAME = re.compile(r"level_(\d+)_problem_(\d+)")
+
+
+@dataclass(frozen=True)
+class Solution:
+    name: str
+    problem: Problem
+    code: str
+
+
+def read_solutions(folder: Path, dataset: str) -> list[Solution]:
+    """Files named as in KernelBench's `runs/`: `level_1_problem_19_sample_0_kernel.py`, with any prefix."""
+    ids = {path: "/".join(match.groups()) for path in sorted(folder.rglob("*.py")) if (match := NAME.search(path.name))}
+    if not ids:
+        sys.exit(f"{folder} has no files named like level_1_problem_19_sample_0_kernel.py")
+    problems = {problem.id: problem for problem in load_problems(",".join(set(ids.values())), dataset)}
+    return [Solution(str(path.relative_to(folder)), problems[id], read_text(path)) for path, id in ids.items()]
