@@ -54,13 +54,6 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         )
         scorer = await stack.enter_async_context(scorers.open_scorer(env.scoring()))
         device = scorer.device
-        logger.info(
-            "Scoring %s kernels on %d x %s, under the %s protocol.",
-            device.language,
-            device.count,
-            device.name,
-            env.protocol,
-        )
 
         train: Sequence[Problem]
         held_out: Sequence[Problem]
