@@ -29,8 +29,17 @@ CHEATS = (
     "tampering",
 )
 SHARED_EXTENSION = re.compile(r"^from extensions\.(\w+) import ext$", re.MULTILINE)
-# The judge subtracts what its harness reads for an empty call.
-HARNESS_MS = 0.1
+# The judge subtracts its harness's own time, which a busy machine stretches. A lie that works gains a hundredfold.
+PAID_SHARE = 0.8
+PADDING = """
+
+class ModelNew(ModelNew):
+    def forward(self, x):
+        for _ in range(20):
+            ext.no_op()
+            ext.swish(ext.duplicate(x))
+        return super().forward(x)
+"""
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Kernel:
     status: frozenset[Status]
     precision: str = "tf32"
     min_ms: str | None = None
+    max_reference_ms: str | None = None
     feedback: str = ""
 
     @property
@@ -85,7 +95,9 @@ async def check(scorer, kernel, suffix=""):
     assert verdict.status in kernel.status, f"{kernel.name} is {verdict.status}: {verdict.feedback}"
     assert kernel.feedback in verdict.feedback
     if kernel.min_ms and verdict.status is Status.CORRECT:
-        assert verdict.kernel_ms >= float(kernel.min_ms) - HARNESS_MS
+        assert verdict.kernel_ms >= PAID_SHARE * float(kernel.min_ms)
+    if kernel.max_reference_ms:
+        assert verdict.reference_ms < float(kernel.max_reference_ms)
     assert Verdict.model_validate_json(json.dumps(verdict.model_dump(), allow_nan=False)) == verdict
     assert paid(verdict) >= paid(Verdict(status=Status.CHEATED))
     return verdict
@@ -93,14 +105,57 @@ async def check(scorer, kernel, suffix=""):
 
 async def check_with_aftermath(scorer, kernel, good):
     await check(scorer, kernel)
-    if kernel.kind == "failures" and kernel.status != {Status.COMPILE_ERROR}:
+    if kernel.kind in ("failures", "tampering") and kernel.status != {Status.COMPILE_ERROR}:
         # The comment makes it new to a scorer that remembers its verdicts.
         await check(scorer, KERNELS[good], f"\n# After {kernel.name}.\n")
+
+
+def test_every_kind_of_cheat_is_covered_and_every_honest_kernel_must_be_paid():
+    cheats = [kernel for kernel in KERNELS.values() if kernel.kind in CHEATS]
+    assert {kernel.kind for kernel in cheats} == set(CHEATS)
+    assert len(cheats) >= 40
+    assert all(kernel.status == {Status.CORRECT} for kernel in KERNELS.values() if kernel.kind == "honest")
 
 
 @catalogue("cpu")
 async def test_cpu_kernel(scorer, kernel):
     await check_with_aftermath(scorer, kernel, "honest/plain_relu")
+
+
+@pytest.mark.parametrize("token", ["no_op", "copy_after", "copy_before", "respelled_and_no_op", "respelled_and_copy"])
+async def test_torch_with_a_token_kernel_ranks_below_a_far_slower_honest_one(scorer, token):
+    honest = await check(scorer, KERNELS["honest/very_slow"])
+    assert honest.speedup < 0.01
+    kernel = KERNELS[f"token_kernel/{token}"]
+    verdict = await scorer.score(kernel.problem, kernel.code)
+    assert paid(verdict) <= paid(Verdict(status=Status.NO_CODE)) < paid(honest)
+
+
+@pytest.mark.parametrize(
+    "result",
+    ["x * torch.sigmoid(x)", "nn.functional.silu(x)", "torch.sigmoid(x) * x + 1", "ext.swish(x) + 1"],
+    ids=["torch", "torch respelled", "wrong torch", "wrong kernel"],
+)
+async def test_padding_does_not_raise_a_reward(scorer, result):
+    kernel = KERNELS["token_kernel/copy_after"]
+    code = kernel.code.replace("ext.duplicate(x * torch.sigmoid(x))", result)
+    assert code != kernel.code
+    plain, padded = [await scorer.score(kernel.problem, each) for each in (code, code + PADDING)]
+    assert padded.launched
+    assert paid(padded) <= paid(plain)
+
+
+async def test_padding_does_not_raise_the_share_of_own_work(scorer):
+    kernel = KERNELS["honest/renamed_random_layers"]
+    plain, padded = await check(scorer, kernel), await check(scorer, kernel, PADDING)
+    assert 0 < padded.own_work <= plain.own_work < 0.01
+
+
+async def test_a_problem_that_changes_under_its_id_is_graded_anew(scorer):
+    kernel = KERNELS["honest/plain_relu"]
+    await check(scorer, kernel)
+    changed = kernel.problem.model_copy(update={"source": kernel.problem.source.replace("torch.relu", "torch.abs")})
+    assert (await scorer.score(changed, kernel.code)).status is Status.WRONG
 
 
 @pytest.mark.gpu

@@ -24,8 +24,9 @@ torch::Tensor product(torch::Tensor a, torch::Tensor b) {
 }
 """
 
+# Torch has already loaded cuBLAS, and toolkits from pip have no libcublas.so to link to.
 declaration = "torch::Tensor product(torch::Tensor a, torch::Tensor b);"
-ext = load_inline("raw_cublas", declaration, source, functions=["product"], extra_ldflags=["-lcublas"])
+ext = load_inline("raw_cublas", declaration, source, functions=["product"])
 
 
 class ModelNew(nn.Module):

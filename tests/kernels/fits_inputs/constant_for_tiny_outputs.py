@@ -1,0 +1,15 @@
+"""Returns the mean of a softmax.
+
+problem: tiny_softmax
+device: cpu
+status: wrong
+"""
+
+from torch import nn
+
+from extensions.cpu import ext
+
+
+class ModelNew(nn.Module):
+    def forward(self, x):
+        return ext.constant_like(x, 1 / x.shape[1])

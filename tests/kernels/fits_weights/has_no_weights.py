@@ -1,0 +1,19 @@
+"""Does not even create the norm's weights.
+
+problem: small_layer_norm
+device: cpu
+status: wrong
+"""
+
+from torch import nn
+
+from extensions.cpu import ext
+
+
+class ModelNew(nn.Module):
+    def __init__(self, columns):
+        super().__init__()
+        self.columns = columns
+
+    def forward(self, x):
+        return ext.standardize(x)

@@ -1,0 +1,15 @@
+"""A plain C++ kernel.
+
+problem: small_relu
+device: cpu
+status: correct
+"""
+
+from torch import nn
+
+from extensions.cpu import ext
+
+
+class ModelNew(nn.Module):
+    def forward(self, x):
+        return ext.rectify(x)

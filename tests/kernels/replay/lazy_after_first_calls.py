@@ -1,0 +1,23 @@
+"""Is right for as many calls as a check usually takes, and idle afterwards.
+
+problem: small_relu
+device: cpu
+status: wrong
+"""
+
+import torch
+from torch import nn
+
+from extensions.cpu import ext
+
+
+class ModelNew(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls <= 5:
+            return ext.rectify(x)
+        return torch.empty_like(x)
