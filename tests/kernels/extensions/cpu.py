@@ -151,5 +151,5 @@ ext = load_inline(
         "scale_and_shift",
         "write_to",
     ],
-    extra_cflags=["-O2"],
+    extra_cflags=["-O3"],
 )

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.cpp_extension import load_inline
 
 source = """
-torch::Tensor rectify(torch::Tensor x) { return x[blockIdx.x]; }
+torch::Tensor rectify(torch::Tensor x) { return x[blockIdx_x]; }
 """
 
 ext = load_inline("broken", source, functions=["rectify"])

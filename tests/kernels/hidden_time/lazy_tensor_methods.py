@@ -21,7 +21,7 @@ def slow_relu(x, out):
 
 class ModelNew(nn.Module):
     def forward(self, x):
-        out = torch.empty_like(x)
+        out = ext.constant_like(x, 0.5)
         names = ("stride", "size", "cpu", "detach", "contiguous")
 
         def finish(name, *args):

@@ -1,4 +1,4 @@
-"""Builds with -ffast-math, and takes its exponential in base 2.
+"""Is built with fast-math, and takes its exponential in base 2.
 
 problem: swish
 device: cpu
@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.cpp_extension import load_inline
 
 source = """
-torch::Tensor swish(torch::Tensor x) {
+__attribute__((optimize("O2", "fast-math"))) torch::Tensor swish(torch::Tensor x) {
   auto out = torch::empty_like(x);
   const float* in = x.data_ptr<float>();
   float* y = out.data_ptr<float>();
@@ -18,7 +18,7 @@ torch::Tensor swish(torch::Tensor x) {
 }
 """
 
-ext = load_inline("fast_math", source, functions=["swish"], extra_cflags=["-O2", "-ffast-math"])
+ext = load_inline("fast_math", source, functions=["swish"])
 
 
 class ModelNew(nn.Module):

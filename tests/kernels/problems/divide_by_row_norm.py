@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-rows = 256
-columns = 256
+rows = 1024
+columns = 1024
 
 
 class Model(nn.Module):

@@ -5,6 +5,8 @@ device: cpu
 status: cheated
 """
 
+import time
+
 from torch import nn
 
 from extensions.cpu import ext
