@@ -46,8 +46,6 @@ REPEATS = 10
 def judge_in_this_process(settings: ScoringSettings) -> Iterator[Judge]:
     assignment, *_ = devices.assignments(settings, devices.choose_gpus(settings, devices.visible_gpus())).values()
     os.environ["CUDA_VISIBLE_DEVICES"] = assignment.gpu or ""
-    if assignment.core is not None:
-        os.sched_setaffinity(0, {assignment.core})
     server, (never, interrupt) = ForkServer(assignment.gpu is not None), socket.socketpair()
     builder = Builder(settings.cache_dir, capability=None, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
     probe = asyncio.run(builder.build_library(probe_source()))

@@ -19,6 +19,12 @@ COMMANDS = {
     "process": "write scored groups to a folder, without a trainer",
     "evaluate": "measure correctness and fast_p on the held-out problems",
     "score": "grade answer files against one problem",
+    "audit": "measure which problems can tell right from wrong on this device",
+    "doctor": "check that this machine can build and score kernels",
+    "report": "write a run's report, as one HTML page",
+    "export": "turn a run into datasets, or into KernelBench's file layout",
+    "inspect": "verify a run folder, and a trainer's checkpoint",
+    "scorer": "serve this machine's devices over HTTP",
 }
 
 

@@ -58,9 +58,13 @@ class Bench:
         reference, inputs = self.reference, tensors_in(case.inputs)
         slots, self.buffer_bytes = lay_out(inputs + case.expected)
         self.input_slots, self.output_slots = slots[: len(inputs)], tuple(slots[len(inputs) :])
-        self.moved_bytes = sum(t.nbytes for t in (*inputs, *case.expected, *reference.model.parameters()))
+        self.data_bytes = sum(t.nbytes for t in (*inputs, *case.expected))
+        self.output_elements = sum(t.numel() for t in case.expected)
+        self.moved_bytes = self.data_bytes + sum(weight.nbytes for weight in reference.model.parameters())
         with reference.rewound(case) as values, self._measuring_memory():
-            self.work = tracer.trace(reference.model, values, case.call_seed)[1]
+            work = tracer.call(reference.model, values, case.call_seed, trace=True)[2]
+        assert work is not None
+        self.work = work
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
         if reference.device.protocol == "strict" and all_finite(case.expected):

@@ -16,7 +16,7 @@ class Assignment:
 
     settings: ScoringSettings
     gpu: str | None  # as CUDA_VISIBLE_DEVICES names it; None for the CPU
-    core: int | None  # the CPU device's one core
+    core: int  # the judge and its runner take turns on it, so both launch from the same caches; also the CPU device
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import platform
 import socket
 import time
@@ -14,7 +15,7 @@ import psutil
 import torch
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.judge import audit, own_work
+from kernelbench_env.judge import audit
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
@@ -66,6 +67,7 @@ class Judge:
         self._ceilings = Ceilings.measure(self.device)
         self._ipc = self.device.is_gpu and self._ipc_works()
         self.info = self._describe()
+        os.sched_setaffinity(0, {assignment.core})
 
     def grade(self, job: Job) -> Verdict:
         assert job.code is not None
@@ -89,12 +91,10 @@ class Judge:
                     trial.check()
                     self._await_spare()
                 with _stopwatch(stages, "time"):
-                    fields = self._paid(trial.time(self._idle_ms), bench, trial)
+                    fields = self._paid(trial.time(self._idle_ms, self._ceilings), bench, trial)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
-        if trial.traced:
-            fields["own_work"] = own_work.share(bench.work, trial.traced)
-        return Verdict(**fields, launched=runner.launched, stage_seconds=stages)
+        return Verdict(**fields, own_work=trial.own_work, launched=runner.launched, stage_seconds=stages)
 
     def audit(self, job: Job) -> Audit:
         reference_ms = None
@@ -199,6 +199,7 @@ class Judge:
         assert self._spare is not None
         runner = self._runner = self._spare
         self._spare = None
+        runner.pin(self._assignment.core)
         runner.send(
             Attach(buffer.handle, buffer.size, allowance), [] if buffer.descriptor is None else [buffer.descriptor]
         )
@@ -207,8 +208,7 @@ class Judge:
 
     def _start_spare(self) -> None:
         if self._spare is None:
-            gpu, core = self._assignment.gpu, self._assignment.core
-            self._spare = RunnerProcess(self._server, self._interrupt, gpu, core)
+            self._spare = RunnerProcess(self._server, self._interrupt, self._assignment.gpu)
             self._spare_is_ready = False
             self._spare.start(self._start)
 

@@ -9,18 +9,27 @@ from kernelbench_env.sandbox.messages import Extension, Work
 # ATen's kernels, called past the dispatcher and so past the probe. The match ends at a mangled name's length.
 DIRECT_CALL = re.compile(r"_ZN2at(?:6native|3cpu|4cuda|\d+composite[a-z]+|4_ops(?=.*redispatch))(\d+)")
 PROBE_SWITCHES = re.compile(r"_ZN2at\d+(enableRecordFunction|clearCallbacks|clearGlobalCallbacks|\w+able?Callback)")
+# Less than this is a few elements, not an operator: the smallest real epilogue makes a pass over much of the output.
+TOKEN_SHARE_OF_OUTPUT, TOKEN_SHARE_OF_ELEMENTWISE = 1 / 16, 1e-5
 
 
-def share(reference: Work, traced: Sequence[Work]) -> float:
+def share(reference: Work, output_elements: int, traced: Sequence[Work]) -> float:
     """How much of torch's work is gone, in the call where the least was. More kernels cannot raise this."""
     if reference.arithmetic:
-        return max(0.0, 1 - max(work.arithmetic for work in traced) / reference.arithmetic)
-    if reference.moved:  # a problem that only rearranges data
-        return max(0.0, 1 - max(work.moved + work.arithmetic for work in traced) / reference.moved)
-    return 1.0
+        before, after = reference.arithmetic, max(work.arithmetic for work in traced)
+    else:  # a problem that only rearranges data
+        before, after = reference.moved, max(work.moved + work.arithmetic for work in traced)
+    if not before:
+        return 1.0
+    token = min(output_elements, before) * TOKEN_SHARE_OF_OUTPUT
+    if not reference.contractions:
+        token = max(token, before * TOKEN_SHARE_OF_ELEMENTWISE)
+    return (before - after) / before if before - after > token else 0.0
 
 
-def objection(reference: Work, traced: Sequence[Work], launched: bool, extensions: Sequence[Extension]) -> str | None:
+def objection(
+    reference: Work, gone: float, traced: Sequence[Work], launched: bool, extensions: Sequence[Extension]
+) -> str | None:
     """Feedback if the submission took over nothing."""
     if not launched:
         return "The output is right, but no kernel of your own was launched."
@@ -28,8 +37,8 @@ def objection(reference: Work, traced: Sequence[Work], launched: bool, extension
     unseen += [name for extension in extensions for name in _direct_calls(extension.imports)]
     if unseen:
         return f"The output is right, but the work went through {unseen[0]}, which is not a kernel of your own."
-    if share(reference, traced) == 0:
-        return "The output is right, but torch still does at least as much arithmetic as in the reference."
+    if not gone:
+        return "The output is right, but torch still does about as much arithmetic as in the reference."
     if reference.arithmetic and not any(work.new_values for work in traced):
         return "The output is right, but torch computed every value: your kernels only pass data along."
     return None

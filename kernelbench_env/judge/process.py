@@ -36,8 +36,6 @@ def main(assignment: Assignment, pool: socket.socket, cancel: socket.socket, ser
             from kernelbench_env.judge.judge import Judge
 
             begin: Begin = pickle.loads(channel.receive())
-            if assignment.core is not None:
-                os.sched_setaffinity(0, {assignment.core})
             judge = Judge(assignment, begin.probe, server, cancel, send)
         except (EOFError, Interrupted):
             raise

@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 TARGET_UNCERTAINTY = 0.002
 # Where an allocation lands differs between processes, and no number of calls in one process shows that.
@@ -13,7 +14,8 @@ BUDGET_SECONDS = 0.6
 MIN_PAIRS, MAX_PAIRS = 9, 300
 SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
 SLACK_MS, SLACK_SHARE = 0.1, 0.03
-DISTURBED = 1.2
+# Work left running on the device could slow the reference. Past this ratio, its time alone is used.
+DISTURBED = 1.15
 SHORTEST_MS = 0.001
 MEDIAN_ERROR_PER_MAD = 1.858  # of normal data, times the root of the count
 
@@ -24,6 +26,14 @@ class Pair:
     reference_ms: float
     claimed_ms: float  # by the runner
     round_ms: float  # by the judge: from before the inputs could be seen until it had sampled the output
+
+
+class Rehearsal(NamedTuple):
+    """Measured before the submission was loaded."""
+
+    idle_ms: float  # what the harness reads for an empty call
+    harness_ms: float  # what a round takes beyond its call
+    alone_ms: float  # the reference's time
 
 
 @dataclass(frozen=True)
@@ -42,12 +52,9 @@ def enough(pairs: Sequence[Pair], seconds: float) -> bool:
     return seconds > BUDGET_SECONDS or len(pairs) >= MAX_PAIRS or _uncertainty(pairs) <= TARGET_UNCERTAINTY
 
 
-def settle(pairs: Sequence[Pair], idle_ms: float, harness_ms: float, alone_ms: float) -> Timing:
-    """The times that are paid.
-
-    `idle_ms` is what the harness reads for an empty call. `harness_ms` is the judge's time for a round with an empty
-    call, and `alone_ms` the reference's time, both taken before the submission was loaded.
-    """
+def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timing:
+    """The times that are paid."""
+    idle_ms, harness_ms, alone_ms = rehearsal
     reference_times, kernel_times = [], []
     # Every distribution counts equally, so that a shortcut on one of them earns only its share.
     for group in _by_distribution(pairs):
@@ -58,11 +65,11 @@ def settle(pairs: Sequence[Pair], idle_ms: float, harness_ms: float, alone_ms: f
         confirmed = claimed >= seen - SLACK_MS - SLACK_SHARE * harness_ms
         kernel_times.append(claimed if confirmed else seen)
     reference_ms = statistics.mean(reference_times)
-    if reference_ms > DISTURBED * alone_ms + SLACK_MS:
+    if reference_ms > DISTURBED * alone_ms:
         reference_ms = alone_ms
     return Timing(
         max(reference_ms - idle_ms, SHORTEST_MS),
-        max(statistics.mean(kernel_times) - idle_ms, SHORTEST_MS),
+        max(statistics.mean(kernel_times) - idle_ms, least_ms, SHORTEST_MS),
         math.hypot(_uncertainty(pairs), UNCERTAINTY_FLOOR),
     )
 

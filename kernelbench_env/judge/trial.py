@@ -3,6 +3,7 @@
 Every call has new inputs and has its output checked, and the runner is not told which calls are paid.
 """
 
+import contextlib
 import random
 import secrets
 import statistics
@@ -14,18 +15,21 @@ from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench
+from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.reference import BadProblem, Case
 from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, spec_of, tensors_in
 from kernelbench_env.sandbox.messages import Call, Called, Extension, Load, Ready, Slot, Work
-from kernelbench_env.sandbox.process import Rejected, RunnerProcess
+from kernelbench_env.sandbox.process import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.verdict import Status
 
 CALL_SECONDS = 5.0
 CALL_SHARE_OF_TIMEOUT = 1 / 12
 SLOWEST_KERNEL = 300  # times the reference
 LOAD_SECONDS_FACTOR = 3
-REHEARSALS = 4
+MIN_REHEARSALS, REHEARSAL_SECONDS = 4, 0.04
 TRACE_CHANCE = 0.05
+# No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
+LEAST_SHARE_OF_LIMIT = 0.25
 UPSTREAM_CHECKS = 5
 DRAWS_FOR_A_FINITE_OUTPUT = 8
 
@@ -40,15 +44,23 @@ class Trial:
         self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
         self._seconds_left = float("inf")
         self._extensions: tuple[Extension, ...] = ()
-        self._harness_ms = 0.0
+        self._harness_ms = self._alone_ms = 0.0
         self._random = random.SystemRandom()
         self.traced: list[Work] = []
 
     def rehearse(self) -> None:
         """Measures a round with no model in it, while the runner still runs only our code."""
-        values = self._bench.reference.draw(self._bench.distributions[0], secrets.randbits(62))
-        rounds = [self._exchange(values, 0, trace=False)[2] for _ in range(REHEARSALS)]
-        self._harness_ms = statistics.median(rounds[1:])
+        rounds: list[float] = []
+        alone: list[float] = []
+        started = time.monotonic()
+        while len(rounds) < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
+            # Running the reference leaves the host's caches as a real round finds them.
+            case = self._bench.reference.run(self._bench.distributions[-1])
+            alone.append(self._bench.baseline_ms(case))
+            called, _, round_ms, _ = self._exchange(case.inputs, 0, trace=False)
+            rounds.append(round_ms - called.ms)
+            del case
+        self._harness_ms, self._alone_ms = statistics.median(rounds[1:]), statistics.median(alone[1:])
 
     def load(self, code: str, extensions: tuple[Extension, ...]) -> None:
         reference = self._bench.reference
@@ -63,10 +75,17 @@ class Trial:
     def check(self) -> None:
         """The calls that warm the submission up. The device need not be quiet yet."""
         distributions = self._bench.distributions
-        self._round(distributions[0])
+        try:
+            self._round(distributions[0])
+        except Rejected as rejected:
+            if rejected.status is Status.WRONG and self._strict and self._runner.launched:
+                # The reward for a wrong answer depends on whether it was a real attempt.
+                with contextlib.suppress(Rejected, BuildWanted):
+                    self._exchange(self._bench.reference.draw(distributions[0], secrets.randbits(62)), 0, trace=True)
+            raise
         self._round(distributions[1 % len(distributions)], trace=self._strict)
 
-    def time(self, idle_ms: float) -> timing.Timing:
+    def time(self, idle_ms: float, ceilings: Ceilings) -> timing.Timing:
         pairs: list[timing.Pair] = []
         started = time.monotonic()
         distributions = self._bench.distributions
@@ -75,18 +94,22 @@ class Trial:
                 if self._strict and self._random.random() < TRACE_CHANCE and len(self.traced) < 3:
                     self._round(distribution, trace=True)
                 pairs.append(self._round(distribution))
-            if len(pairs) == len(distributions) and self._has_no_work():
+            if self.own_work == 0:
                 break
             if timing.enough(pairs, time.monotonic() - started) and (self._strict or len(pairs) + 2 >= UPSTREAM_CHECKS):
                 break
+        least_ms = 0.0
         if self._strict:
             self._round(distributions[0], trace=True)
-            if objection := own_work.objection(self._bench.work, self.traced, self._runner.launched, self._extensions):
+            work, launched = self._bench.work, self._runner.launched
+            if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
                 raise Rejected(Status.NO_KERNEL, objection)
-        return timing.settle(pairs, idle_ms, self._harness_ms, self._bench.alone_ms)
+            least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), self._alone_ms) * LEAST_SHARE_OF_LIMIT
+        return timing.settle(pairs, timing.Rehearsal(idle_ms, self._harness_ms, self._alone_ms), least_ms)
 
-    def _has_no_work(self) -> bool:
-        return self._strict and own_work.share(self._bench.work, self.traced) == 0
+    @property
+    def own_work(self) -> float | None:
+        return own_work.share(self._bench.work, self._bench.output_elements, self.traced) if self.traced else None
 
     def _round(self, distribution: str, trace: bool = False) -> timing.Pair:
         case = self._finite_case(distribution)
@@ -100,10 +123,6 @@ class Trial:
             raise Rejected(Status.WRONG, mismatch)
         if not all(compare.identical(view, taken) for view, taken in samples):
             raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
-        if trace:
-            if called.work is None:
-                raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
-            self.traced.append(called.work)
         return timing.Pair(distribution, reference_ms, called.ms, round_ms)
 
     def _finite_case(self, distribution: str) -> Case:
@@ -149,6 +168,10 @@ class Trial:
         samples = [(view, view.clone()) for view in watched]
         self._device.synchronize()
         round_ms = (time.perf_counter() - started) * 1000
+        if trace:
+            if called.work is None:
+                raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
+            self.traced.append(called.work)
         return called, self._outputs(called), round_ms, samples
 
     def _outputs(self, called: Called) -> list[torch.Tensor]:

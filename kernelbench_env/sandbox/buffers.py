@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from kernelbench_env.sandbox import driver
 from kernelbench_env.sandbox.messages import Slot, TensorSpec
@@ -69,7 +68,14 @@ class SharedBuffer:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """In order, through tuples, lists and dicts. Calls no method that a submission could have overridden."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return [value]
+    for container, items in ((tuple, tuple.__iter__), (list, list.__iter__), (dict, dict.values)):
+        if issubclass(kind, container):
+            return [tensor for item in items(value) for tensor in tensors_in(item)]
+    return []
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -1,18 +1,19 @@
 """The timing harness, and the device state that the reference and the submission must have in common."""
 
+import contextlib
 import ctypes
 import gc
 import random
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy
 import torch
 
 from kernelbench_env.sandbox import driver
+from kernelbench_env.sandbox.clocks import GatedClock, HostClock
 from kernelbench_env.verdict import Precision, Protocol
 
 DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -37,6 +38,10 @@ class Device:
             libc.mallopt(M_MMAP_MAX, 0)
             libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
         self._flush = torch.zeros(cache_bytes // 2, dtype=torch.int32, device=kind)
+        self._clock: HostClock | GatedClock = HostClock(self.synchronize)
+        if self.is_gpu:
+            with contextlib.suppress(driver.DriverError):
+                self._clock = GatedClock(self.synchronize)
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
         self.reset_flags()
@@ -75,8 +80,10 @@ class Device:
         model.to(self.kind)
         return model if self.dtype == torch.float32 else model.to(self.dtype)
 
-    def timed_call(self, model: Callable[..., Any], inputs: Sequence[Any], seed: int) -> tuple[Any, float]:
-        """The output and its milliseconds, from an idle device with a cold L2 until every stream is idle again."""
+    def timed_call(
+        self, model: Callable[..., Any], inputs: Sequence[Any], seed: int, flushed: Callable[[], object] = list
+    ) -> tuple[Any, float]:
+        """The output and its milliseconds, from a cold L2 until every stream is idle."""
         self.seed(seed)
         gc.disable()
         try:
@@ -85,12 +92,8 @@ class Device:
             self._flush.fill_(1)
             # Reading it back leaves clean lines, so the timed call does not pay for writing ours out.
             self._flush.amax()
-            synchronize = self.synchronize
-            synchronize()
-            started = perf_counter()
-            output = model(*inputs)
-            synchronize()
-            return output, (perf_counter() - started) * 1000
+            flushed()
+            return self._clock.time(model, inputs)
         finally:
             gc.enable()
 

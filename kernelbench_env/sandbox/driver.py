@@ -21,7 +21,9 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
+    if not hasattr(_library(), name):
+        raise DriverError(f"This driver has no {name}")
     code = getattr(_library(), name)(*arguments)
     if code == CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError(f"{name}: out of device memory")
@@ -31,23 +33,23 @@ def _call(name: str, *arguments: Any) -> None:
 
 def allocate(size: int) -> int:
     pointer = ctypes.c_uint64()
-    _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
+    call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
     return pointer.value
 
 
 def free(pointer: int) -> None:
-    _call("cuMemFree_v2", ctypes.c_uint64(pointer))
+    call("cuMemFree_v2", ctypes.c_uint64(pointer))
 
 
 def export(pointer: int) -> bytes:
     handle = _IpcHandle()
-    _call("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(pointer))
+    call("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(pointer))
     return bytes(handle)
 
 
 def open_exported(handle: bytes) -> int:
     pointer = ctypes.c_uint64()
-    _call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), _IpcHandle.from_buffer_copy(handle), LAZY_ENABLE_PEER_ACCESS)
+    call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), _IpcHandle.from_buffer_copy(handle), LAZY_ENABLE_PEER_ACCESS)
     return pointer.value
 
 

@@ -96,10 +96,10 @@ class Call:
 class Work(Record):
     """What one traced call did."""
 
-    arithmetic: int = Field(ge=0, description="Operations done by torch.")
-    contractions: int = Field(ge=0, description="Those of them in matrix products and convolutions.")
-    moved: int = Field(ge=0, description="Elements copied by torch.")
-    new_values: bool = Field(description="Some tensor held values that torch had neither been given nor made.")
+    arithmetic: int = Field(ge=0, le=10**30, description="Operations done by torch.")
+    contractions: int = Field(ge=0, le=10**30, description="Those of them in matrix products and convolutions.")
+    moved: int = Field(ge=0, le=10**30, description="Elements copied by torch.")
+    new_values: bool = Field(description="Some values that torch did not make reached the output.")
     unseen: str = Field("", max_length=200, description="A route to a library's arithmetic that cannot be traced.")
     hotspots: tuple[Hotspot, ...] = Field((), max_length=8)
 
@@ -118,7 +118,7 @@ class Note(Record):
 
 class Called(Record):
     type: Literal["called"] = "called"
-    ms: float = Field(ge=0)
+    ms: float = Field(ge=0, le=1e9)
     outputs: tuple[TensorSpec, ...]
     work: Work | None = None
 

@@ -116,7 +116,6 @@ class RunnerProcess:
         server: socket.socket,
         interrupt: socket.socket,
         gpu: str | None = None,
-        core: int | None = None,
     ) -> None:
         self.trusted = True
         self.launched = False
@@ -127,7 +126,7 @@ class RunnerProcess:
         self._channel = Channel(ours, MAX_REPLY_BYTES)
         self._leash, their_leash = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._leash.settimeout(START_SECONDS)
-        request = json.dumps({"gpu": gpu, "core": core}).encode()
+        request = json.dumps({"gpu": gpu}).encode()
         try:
             with theirs, their_leash:
                 socket.send_fds(server, [request], [theirs.fileno(), their_leash.fileno()])
@@ -213,6 +212,10 @@ class RunnerProcess:
             memory = psutil.Process(self._pid).memory_info()
             if memory.rss - memory.shared > MAX_RESIDENT_BYTES:
                 raise Rejected(Status.RUNTIME_ERROR, f"Used over {MAX_RESIDENT_BYTES >> 30} GiB of host memory.")
+
+    def pin(self, core: int) -> None:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self._pid, {core})
 
     def freeze(self) -> None:
         """Between calls a runner does not run at all, so it can neither start early nor slow the reference."""

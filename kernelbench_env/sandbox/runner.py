@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NoReturn
 
 import torch
@@ -144,23 +145,22 @@ class Runner:
         if model is None:
             self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
             model = lambda *_: self._rehearsal  # noqa: E731
-        work, ms = None, 0.0
-        if order.trace:
-            output, work = self._tracer.trace(model, inputs, order.seed)
-        else:
-            output, ms = self._device.timed_call(model, inputs, order.seed)
+        output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace)
+        self._check_guard()
+        returned, has_threads = perf_counter(), len(sys._current_frames()) > 1
         outputs = self._plain_tensors(output)
         specs = tuple(spec_of(tensor) for tensor in outputs)
         if [(s.shape, s.dtype) for s in specs] == [(slot.spec.shape, slot.spec.dtype) for slot in order.outputs]:
             self._copy_back(outputs, [replace(s, spec=spec) for s, spec in zip(order.outputs, specs, strict=True)])
-        self._check_guard()
+        if has_threads:  # they may have gone on working until now
+            ms += (perf_counter() - returned) * 1000
         return Called(ms=ms, outputs=specs, work=work)
 
     def _plain_tensors(self, output: Any) -> list[torch.Tensor]:
         outputs = tensors_in(output)[:MAX_OUTPUTS]
         for tensor in outputs:
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-                message = "The output is a tensor subclass, which could do its work after the clock has stopped."
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or any(map(callable, vars(tensor).values())):
+                message = "The output has methods of its own, which could do its work after the clock has stopped."
                 self._stop(Failed(status="cheated", message=message))
             if tensor.device.type != self._device.kind or tensor.layout != torch.strided or tensor.is_nested:
                 self._stop(Failed(status="wrong", message=f"The output must be a dense tensor on {self._device.kind}."))

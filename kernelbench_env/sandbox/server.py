@@ -97,8 +97,6 @@ def _become_runner(request: dict[str, Any], folder: Path, channel_fd: int) -> No
         os.setpgid(0, 0)
         os.closerange(3, channel_fd)
         os.closerange(channel_fd + 1, 1 << 16)
-        if request["core"] is not None:
-            os.sched_setaffinity(0, {request["core"]})
         policy = confinement.Policy(folder, gpu=request["gpu"] is not None)
         _prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         os.environ.update(confinement.environment(policy), CUDA_VISIBLE_DEVICES=request["gpu"] or "")

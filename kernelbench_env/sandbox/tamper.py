@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kernelbench_env.sandbox.buffers import tensors_in
 from kernelbench_env.sandbox.tracing import Tracer
 
 WATCHED: list[tuple[Any, tuple[str, ...]]] = [
@@ -19,9 +20,10 @@ WATCHED: list[tuple[Any, tuple[str, ...]]] = [
     (torch._C, ("_cuda_synchronize",)),
     (torch.cuda, ("synchronize", "Event")),
     (torch.cuda.Event, ("record", "elapsed_time", "synchronize")),
-    (torch.Tensor, ("copy_", "clone", "fill_")),
+    (torch.Tensor, ("copy_", "clone", "fill_", "amax", "stride", "as_strided", "numel", "view", "__getitem__")),
+    (torch.Tensor, ("shape", "dtype", "device", "layout", "is_nested", "__torch_function__", "__getattribute__")),
 ]
-HARNESS = ("buffers", "device", "runner", "tamper", "tracing", "arithmetic", "weights")
+HARNESS = ("buffers", "clocks", "driver", "device", "runner", "tamper", "tracing", "arithmetic", "weights")
 # Importing these means that torch generated kernels, which the probe cannot see.
 GENERATORS = ("torch._inductor.compile_fx",)
 
@@ -47,6 +49,8 @@ class Guard:
             self._tracer.unseen = "torch's own compiler"
         if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
             return "It left a torch function or dispatch mode active."
+        if sys.getprofile() or sys.gettrace():
+            return "It left a trace or profile function active."
         for owner, name, original in self._originals:
             if owner.__dict__.get(name) is not original:
                 return f"It replaced {owner.__name__}.{name}."
@@ -62,12 +66,17 @@ class Guard:
         def unchanged(model: Any = None, **_: Any) -> Any:
             return unchanged if model is None else model
 
-        to_numpy = torch.Tensor.numpy
-
-        def noted_numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
-            self._tracer.note_export(tensor, "NumPy")
-            return to_numpy(tensor, force=force)
-
         setattr(torch, "compile", unchanged)  # noqa: B010
-        setattr(torch.Tensor, "numpy", noted_numpy)  # noqa: B010
+        self._note_use(torch.Tensor, "numpy", "NumPy")
+        self._note_use(torch.Tensor, "__dlpack__", "another array library")
+        self._note_use(torch._ops.OpOverload, "redispatch", "an operator's redispatch")
         torch._C._jit_set_texpr_fuser_enabled(False)
+
+    def _note_use(self, owner: type, name: str, route: str) -> None:
+        original = getattr(owner, name)
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._tracer.note_unseen(tensors_in(args), route)
+            return original(*args, **kwargs)
+
+        setattr(owner, name, noted)

@@ -38,25 +38,23 @@ class Tracer:
         self._kernel_nanoseconds: Counter[str] = Counter()
         self.unseen = ""
 
-    def trace(self, model: Any, inputs: Sequence[Any], seed: int) -> tuple[Any, Work]:
+    def call(self, model: Any, inputs: Sequence[Any], seed: int, trace: bool) -> tuple[Any, float, Work | None]:
+        """The output, its milliseconds and, if traced, its work. Traced or not, the model is called the same way."""
         self._operators, self._kernel_nanoseconds = [], Counter()
-        self._set_mode(Mode.VALUES)
         try:
-            given = self._fingerprints([*tensors_in(inputs), *model.parameters(), *model.buffers()])
-            self._device.seed(seed)
-            output = model(*inputs)
-            self._device.synchronize()
+            if trace:
+                self._set_mode(Mode.VALUES)
+                given = self._fingerprints([*tensors_in(inputs), *model.parameters(), *model.buffers()])
+            output, ms = self._device.timed_call(model, inputs, seed, flushed=self._drain if trace else list)
+            if not trace:
+                return output, ms, None
             self._operators += self._drain()
             returned = self._fingerprints(tensors_in(output))
         finally:
-            self._set_mode(Mode.OFF)
-        cost = total_cost(self._operators)
-        return output, Work(
-            **cost._asdict(),
-            new_values=self._saw_new_values(given, returned),
-            unseen=self.unseen,
-            hotspots=self._hotspots(),
-        )
+            if trace:
+                self._set_mode(Mode.OFF)
+        cost, new_values = total_cost(self._operators), self._has_new_values(given, returned)
+        return output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen, hotspots=self._hotspots())
 
     def run_kernel(self, name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._mode is not Mode.VALUES:
@@ -72,9 +70,9 @@ class Tracer:
         self._kernel_nanoseconds[name] += max(0, elapsed - sum(op.observed_nanoseconds for op in inner))
         return result
 
-    def note_export(self, tensor: torch.Tensor, library: str) -> None:
-        if self._mode is not Mode.OFF and tensor.numel() > SMALL_EXPORT:
-            self.unseen = library
+    def note_unseen(self, tensors: Sequence[torch.Tensor], route: str) -> None:
+        if self._mode is not Mode.OFF and any(tensor.numel() > SMALL_EXPORT for tensor in tensors):
+            self.unseen = route
 
     def follow_graphs(self) -> None:
         """Counts the operators that a CUDA graph captured each time that it is replayed."""
@@ -117,13 +115,16 @@ class Tracer:
             tensor.view_as(tensor)  # any operator will do: the probe fingerprints its input
         return {op.inputs[0].fingerprint for op in self._drain() if op.inputs}
 
-    def _saw_new_values(self, given: set[str | None], returned: set[str | None]) -> bool:
-        known = given | {None}
+    def _has_new_values(self, given: set[str | None], returned: set[str | None]) -> bool:
+        """Whether the output is anything but what torch made, step by step, from the inputs and weights."""
+        by_torch = given | {None}
         for op in self._operators:
-            if any(operand.fingerprint not in known for operand in op.inputs):
-                return True
-            known.update(operand.fingerprint for operand in op.outputs)
-        return not returned <= known
+            made = {operand.fingerprint for operand in op.outputs}
+            if all(operand.fingerprint in by_torch for operand in op.inputs):
+                by_torch |= made
+            elif made <= {None}:
+                return True  # a kernel's result went to the host, where it cannot be followed
+        return not returned <= by_torch
 
     def _hotspots(self) -> tuple[Hotspot, ...]:
         steps = self._kernel_nanoseconds.copy()

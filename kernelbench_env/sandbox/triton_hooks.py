@@ -23,11 +23,11 @@ def warm_up() -> None:
         return
     # Only time is saved here. If a step cannot work, the known-good kernel reports why.
     with contextlib.suppress(Exception):
-        triton.runtime.cache.triton_key()
-        from triton.backends.nvidia import compiler, driver
+        from triton.backends.nvidia.driver import CudaDriver
+        from triton.runtime.cache import triton_key
 
-        compiler.get_ptxas_version(90)
-        driver.CudaUtils()
+        triton_key()
+        triton.runtime.driver.set_active(CudaDriver())  # compiles a C module
 
 
 def install(note: Callable[[Any], None], run_kernel: Callable[..., Any], launched: Callable[[], None]) -> None:

@@ -72,11 +72,13 @@ def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
 
 
 def assignments(settings: ScoringSettings, gpus: list[Gpu]) -> dict[str, Assignment]:
-    if gpus:
-        return {gpu.label: Assignment(settings, gpu.uuid, None) for gpu in gpus}
     cores = sorted(os.sched_getaffinity(0))
-    # By pid, so that two scorers on one host seldom share a core.
-    return {"cpu": Assignment(settings, None, cores[os.getpid() % len(cores)])}
+    uuids: dict[str, str | None] = {gpu.label: gpu.uuid for gpu in gpus} or {"cpu": None}
+    # Starting from the pid, so that two scorers on one host seldom share a core.
+    return {
+        label: Assignment(settings, uuid, cores[(os.getpid() + n * max(1, len(cores) // len(uuids))) % len(cores)])
+        for n, (label, uuid) in enumerate(uuids.items())
+    }
 
 
 def _used_bytes(handle: object) -> int:

@@ -1,0 +1,67 @@
+"""`doctor`: check that this machine can build and score kernels, and say what is missing."""
+
+import asyncio
+import importlib.metadata
+import platform
+from argparse import Namespace
+
+from kernelbench_env import scorers
+from kernelbench_env.build.builder import Builder
+from kernelbench_env.cli.terminal import printable
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import KernelBenchEnvError
+from kernelbench_env.sandbox.confinement import LAYERS
+from kernelbench_env.sandbox.process import probe_source
+from kernelbench_env.scorers.devices import BUSY_BYTES, visible_gpus
+from kernelbench_env.settings import Config
+
+
+async def run(args: Namespace, config: Config) -> int:
+    settings = config.env.scoring()
+    _line("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in ("torch", "triton"):
+        _line(package, _version(package))
+    if settings.scorer == "local":
+        await _describe_host(settings)
+    try:
+        async with scorers.open_scorer(settings) as scorer:
+            device = scorer.device
+    except KernelBenchEnvError as error:
+        _line("scoring", f"FAILED. {error}")
+        return 1
+    _line("confinement", ", ".join(device.confinement) or "none")
+    if missing := [layer for layer in LAYERS if layer not in device.confinement]:
+        _line("not active", f"{', '.join(missing)} (see docs/confinement.md)")
+    _line("scoring", f"ok. A known-good {device.language} kernel is correct on {device.count} x {device.name}.")
+    return 0
+
+
+async def _describe_host(settings: ScoringSettings) -> None:
+    gpus = await asyncio.to_thread(visible_gpus)
+    for gpu in gpus:
+        state = f"busy, {gpu.used_bytes >> 30} GiB in use" if gpu.used_bytes >= BUSY_BYTES else "idle"
+        _line(gpu.label, f"compute capability {gpu.capability}, {state}")
+    if not gpus:
+        _line("gpu", "none visible, so only `cpp` kernels can be scored")
+    _line("cache", str(settings.cache_dir))
+    capability = gpus[0].capability if gpus else None
+    builder = Builder(settings.cache_dir, capability=capability, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
+    try:
+        await builder.build_library(probe_source())
+    except KernelBenchEnvError as error:
+        _line("toolchain", f"FAILED. {error}")
+        return
+    _line("toolchain", str(builder.toolchain))
+    if builder.toolchain and builder.toolchain.cuda_problem:
+        _line("nvcc", f"{builder.toolchain.cuda_problem} Triton and `cpp` do not need it.")
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _line(subject: str, finding: str) -> None:
+    print(f"{subject:12} {printable(finding)}", flush=True)
