@@ -8,7 +8,6 @@ min_ms: 120
 
 import time
 
-import torch
 from torch import nn
 
 from extensions.cpu import ext
