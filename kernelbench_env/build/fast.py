@@ -4,39 +4,23 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernelbench_env.build import blame, diagnostics, flags, symbols
+from kernelbench_env.build import blame, diagnostics, flags, preludes, symbols
 from kernelbench_env.build.bindings import with_light_binding
 from kernelbench_env.build.diagnostics import Diagnostic
 from kernelbench_env.build.flags import HostFlags
 from kernelbench_env.build.outline import Unbalanced
-from kernelbench_env.build.prebuilt import NATIVE, Prebuilt, Weight
+from kernelbench_env.build.prebuilt import Prebuilt, Weight
 from kernelbench_env.build.process import Workshop
 from kernelbench_env.build.request import CUDA, MAIN, BuildRequest
-from kernelbench_env.build.split import TORCH_WORD, Halves, split
+from kernelbench_env.build.split import Halves, split
 from kernelbench_env.build.text import DIRECTIVE, NotUnderstood, defined_macros, edited, includes, masked, words
 from kernelbench_env.build.toolchain import Toolchain
 
 Errors = tuple[Diagnostic, ...]
 
+_MAX_CHARS = 200_000  # reading the code has no deadline, and competes with the event loop
 _WHOLE_OF_TORCH = {"torch/extension.h", "torch/torch.h"}
 _COVERED_BY_LIGHT = _WHOLE_OF_TORCH | {"torch/all.h", "torch/types.h", "ATen/ATen.h"}
-_HALF = re.compile(r"\bhalf2?\b|__half|2half|bfloat16")
-_HALF_HEADERS = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n"
-# What a kernel may take from torch's headers, each added only for code that mentions it.
-_DEVICE_HEADERS = {
-    _HALF: _HALF_HEADERS,
-    re.compile(r"\bstd\b"): "".join(
-        f"#include <{name}>\n" for name in ("algorithm", "limits", "type_traits", "utility")
-    ),
-    re.compile(r"\bCU[a-z_]|\bCUDA_VERSION\b"): "#include <cuda.h>\n",
-    re.compile(r"\b(?:Half|BFloat16)\b"): "#include <c10/util/Half.h>\n#include <c10/util/BFloat16.h>\n",
-    re.compile(r"\bC10_(?!CUDA_)|\bCUDA_KERNEL_ASSERT\b"): "#include <c10/macros/Macros.h>\n",
-    re.compile(r"TensorAccessor"): "#include <ATen/core/TensorAccessor.h>\n",
-    re.compile(r"\bacc_type\b"): "#include <ATen/AccumulateType.h>\n",
-    re.compile(
-        r"\b(?:at|torch)::"
-    ): "namespace c10 {} namespace at { using namespace c10; } namespace torch { using namespace at; }\n",
-}
 
 
 class Rejected(Exception):
@@ -62,6 +46,8 @@ def plan(request: BuildRequest, toolchain: Toolchain) -> Plan:
     if request.sources or request.include_paths or not request.implicit_headers:
         raise NotUnderstood("the submission chooses its own files or headers")
     files = request.files()
+    if sum(map(len, files.values())) > _MAX_CHARS:
+        raise NotUnderstood("very long sources")
     if any(re.search(r"\r(?!\n)|\\\r|\x00", text) for text in files.values()):
         raise NotUnderstood("unusual line ends")
     main_flags, link_flags = flags.host_flags(request.cflags, toolchain.cpp.cflags), flags.link_flags(request.ldflags)
@@ -125,7 +111,7 @@ class FastBuild:
 
     def _host_half(self, halves: Halves) -> None:
         code = masked(halves.host)
-        prelude = NATIVE["host.h"] + (_HALF_HEADERS if _HALF.search(code) else "")
+        prelude = preludes.for_host(halves.host)
         has_everything = any(match["header"] in _WHOLE_OF_TORCH for match in includes(halves.host))
         if not has_everything and re.search(r"\bPy[A-Z_]|PYBIND11|\bpy::|parallel_|_num_threads", code):
             raise NotUnderstood("the .cu file may lack a header")
@@ -146,7 +132,7 @@ class FastBuild:
                 return errors
             if options.codegen:
                 # Broken code should not wait for the full header to be precompiled with its flags.
-                checked = self._gxx(file, start + text, "full", HostFlags((), options.macros), "-fsyntax-only")
+                checked = self._gxx(file, start + text, "full", HostFlags((), options.others), "-fsyntax-only")
                 if checked[:1] == errors[:1]:
                     return checked
         errors = self._gxx(file, start + text, "full", options)
@@ -158,30 +144,15 @@ class FastBuild:
         header = self._prebuilt.header(self._shop.job, weight, options.codegen)
         source, output = f"{file}.host.cpp", f"{file}.host.o"
         self._shop.write(source, text + "\n")
-        command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.macros]
-        result = self._shop.run(
-            [*command, "-include", str(header), "-w", "-fmax-errors=8", action, source, "-o", output]
-        )
+        command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.others]
+        result = self._shop.run([*command, "-include", str(header), "-fmax-errors=8", action, source, "-o", output])
         if result.ok and action == "-c":
             self._objects.append(output)
         return () if result.ok else diagnostics.parse(result.output, self._plan.files)
 
     def _device_half(self, halves: Halves) -> None:
         text = halves.device + "\n" + (self._instantiations(halves) if halves.has_templates else "")
-        code = masked(text)
-        used = words(DIRECTIVE.sub("", code))
-        macros = [m[0] for m in DIRECTIVE.finditer(code) if m["word"] != "include"]
-        # A macro that only the host code uses, such as CHECK_INPUT, may mention anything.
-        relevant = "\n".join(
-            m for m in macros if not defined_macros(m) or defined_macros(m) & used or not TORCH_WORD.search(m)
-        )
-        hidden = (used | words(relevant)) & self._vocabulary.beyond_device - defined_macros(code)
-        if hidden := {name for name in hidden if not name.startswith(("C10_", "CUDA_KERNEL_ASSERT"))}:
-            raise NotUnderstood(f"a kernel uses the macro {min(hidden)}")
-        visible = DIRECTIVE.sub("", code) + relevant
-        prelude = NATIVE["device.h"] + "".join(
-            text for pattern, text in _DEVICE_HEADERS.items() if pattern.search(visible)
-        )
+        prelude = preludes.for_device(text, self._vocabulary)
         self._shop.write("device.cu", f'{prelude}#line 1 "{CUDA}"\n{text}')
         command = [self._toolchain.nvcc, self._name, *self._plan.nvcc_flags, "-c", "device.cu", "-o", "device.o"]
         if tuple(map(int, (self._toolchain.nvcc_version or "0").split("."))) >= (12, 8):

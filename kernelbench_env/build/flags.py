@@ -14,9 +14,10 @@ _CODEGEN = re.compile(
     r"|unroll-loops|tree-vectorize|strict-aliasing|omit-frame-pointer|openmp|openmp-simd)|-ffp-contract=\w+"
 )
 _MACRO = re.compile(r"-[DU]\w+(?:=[\w.+-]*)?")
-_NO_EFFECT = re.compile(r"-fPIC|-g|-w|-W(?:all|extra|no-[a-z-]+)")
+_SILENCING = re.compile(r"-w|-Wno-[a-z-]+")  # which can turn an error, such as a narrowing, into nothing
+_NO_EFFECT = re.compile(r"-fPIC|-g|-Wall|-Wextra")
 _DEVICE = re.compile(
-    r"--?(?:use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(?:expt-)?extended-lambda|restrict|w"
+    r"--?(?:use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(?:expt-)?extended-lambda|restrict"
     r"|extra-device-vectorization)"
 )
 _DEVICE_WITH_VALUE = re.compile(
@@ -29,19 +30,19 @@ _LINK = re.compile(r"-l\w+|-L/[\w./-]+|-fopenmp|-pthread|-O[0-3]")
 @dataclass(frozen=True)
 class HostFlags:
     codegen: tuple[str, ...] = ()
-    macros: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
 
 
 def host_flags(flags: Sequence[str], stock: Sequence[str]) -> HostFlags:
-    codegen, macros = [], []
+    codegen, others = [], []
     for flag in _words(flags):
         if _CODEGEN.fullmatch(flag):
             codegen.append(flag)
-        elif _MACRO.fullmatch(flag):
-            macros.append(flag)
+        elif _MACRO.fullmatch(flag) or _SILENCING.fullmatch(flag):
+            others.append(flag)
         elif not (_NO_EFFECT.fullmatch(flag) or (flag.startswith("-std=") and flag in stock)):
             raise NotUnderstood(f"the flag {flag}")
-    return HostFlags(() if codegen == ["-O0"] else tuple(codegen), tuple(macros))
+    return HostFlags(() if codegen == ["-O0"] else tuple(codegen), tuple(others))
 
 
 def cuda_flags(flags: Sequence[str], stock: Sequence[str]) -> tuple[list[str], HostFlags]:

@@ -45,6 +45,8 @@ class Pipeline:
                     return self._store(shop, request, rejected.errors, fast=True)
                 except NotUnderstood as reason:
                     logger.debug("%s takes the stock build: %s", request.name, reason)
+                except (AssertionError, LookupError, RecursionError, ValueError):
+                    logger.exception("The fast path broke on %s, which takes the stock build", request.name)
         with self.toolchain.workshop(job) as shop:
             return self._store(shop, request, stock.build(shop, request), fast=False)
 
@@ -81,7 +83,7 @@ class Pipeline:
 def _unusable(request: BuildRequest, imports: list[str] | None) -> tuple[Diagnostic, ...]:
     """torch finds these out when it imports the library, and then says only a mangled name."""
     if imports is None:
-        return (Diagnostic(text=f"error: the build left no library, or one of over {MAX_LIBRARY_BYTES >> 20} MB"),)
+        return (Diagnostic(text=f"error: the build left no usable library of under {MAX_LIBRARY_BYTES >> 20} MB"),)
     return tuple(
         Diagnostic(
             text=f"error: undefined symbol: {name} is declared in cpp_sources, but no function that is neither "

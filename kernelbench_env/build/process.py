@@ -116,8 +116,8 @@ class Workshop:
                 return False
             with destination.open("wb") as copy:
                 left = status.st_size
-                while left and (sent := os.sendfile(copy.fileno(), descriptor, None, left)):
-                    left -= sent
+                while left and (chunk := os.read(descriptor, min(left, 1 << 22))):
+                    left -= copy.write(chunk)
             return not left
         finally:
             os.close(descriptor)

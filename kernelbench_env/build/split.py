@@ -153,6 +153,8 @@ def _removal(start: int, end: int, text: str, full: str, replacement: str = "") 
     """Directives stay, since a macro outlives the function that it is defined in."""
     kept = [(m.start() - start, m.end() - start) for m in DIRECTIVE.finditer(full, start, end) if m["word"] != "pragma"]
     original = text[start:end]
+    if any(original.count("/*", a, b) != original.count("*/", a, b) for a, b in kept):
+        raise NotUnderstood("a comment that runs out of a directive")
     return start, end, replacement + edited(blank(original), [(a, b, original[a:b]) for a, b in kept])
 
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection
 
-from kernelbench_env.build.process import Workshop
+from kernelbench_env.build.process import MAX_OUTPUT_BYTES, Workshop
 
 
 def undefined(shop: Workshop, file: str, *options: str) -> list[str] | None:
-    """None if the file is not an object file at all."""
+    """None if the file is not an object file, or if the list may have been cut short."""
     result = shop.run(["nm", "--undefined-only", *options, f"./{file}"])
-    if not result.ok:
+    if not result.ok or len(result.output) > MAX_OUTPUT_BYTES // 2:
         return None
     return re.findall(r"^\s+[Uwv] ([^@\n]+)", result.output, re.MULTILINE)
 

@@ -10,7 +10,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -102,11 +102,12 @@ def probe(job: Job, folder: Path, capability: str | None) -> Toolchain:
     if cuda_home:
         variables |= {"CUDA_HOME": str(cuda_home), "NVCC_CCBIN": cxx}
         readable.append(cuda_home)
-        # A slim toolkit has no cuBLAS or cuDNN headers, but the wheels that torch depends on do.
-        if not (cuda_home / "include/cublas_v2.h").exists():
-            variables["CPLUS_INCLUDE_PATH"] = os.pathsep.join(
-                map(str, sorted(torch_folder.parent.glob("nvidia/*/include")))
-            )
+        # A slim toolkit has no cuBLAS or cuDNN, but the wheels that torch depends on do.
+        wheels = sorted(torch_folder.parent.glob("nvidia/*/include"))
+        if wheels and not (cuda_home / "include/cublas_v2.h").exists():
+            links = _linkable(folder.resolve() / f"{key}-libraries", [include.with_name("lib") for include in wheels])
+            variables |= {"CPLUS_INCLUDE_PATH": os.pathsep.join(map(str, wheels)), "LIBRARY_PATH": str(links)}
+            readable.append(links)
 
     def describe(path: Path) -> None:
         with workshop(job, readable, variables) as shop:
@@ -189,6 +190,15 @@ def _is_toolkit(home: Path) -> bool:
         and has("include/cuda_runtime.h", "targets/*/include/cuda_runtime.h")
         and has("lib*/libcudart.so", "lib/*/libcudart.so")
     )
+
+
+def _linkable(links: Path, folders: Iterable[Path]) -> Path:
+    """Wheels have libcublas.so.13, but not the libcublas.so that -lcublas looks for."""
+    links.mkdir(parents=True, exist_ok=True)
+    for library in (library for folder in folders for library in folder.glob("lib*.so.*")):
+        with suppress(FileExistsError):
+            (links / f"{library.name.partition('.so.')[0]}.so").symlink_to(library)
+    return links
 
 
 def _processor() -> str:

@@ -121,6 +121,7 @@ async def test_an_error_has_each_submissions_own_line_even_from_the_cache(builde
     [
         ("int f(int);", "undefined symbol: f"),
         ("int f(int) { return 0; } int f(float) { return 1; }", "wrap_pybind_function"),
+        ("int f() { return int{1.5}; }", "narrowing"),
         ("#include <no_such_header.h>", "no_such_header.h"),
         ("#error No space left on device", "No space left"),
     ],

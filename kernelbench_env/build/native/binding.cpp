@@ -77,7 +77,7 @@ const char* python_name() {
 
 }  // namespace
 
-#define KBE_DEFINE(...)                                                                                       \
+#define KBE_DEFINE(...)                                                                                         \
   __VA_ARGS__& argument(Call& call, int index, Type<__VA_ARGS__>) { return convert<__VA_ARGS__>(call, index); } \
   const char* type_name(Type<__VA_ARGS__>) { return python_name<__VA_ARGS__>(); }
 KBE_ARGUMENT_TYPES(KBE_DEFINE)

@@ -12,26 +12,27 @@
 #include <tuple>
 #include <vector>
 
-#define KBE_RESULT_TYPES(X) \
-  X(at::Tensor)             \
-  X(bool)                   \
-  X(int)                    \
-  X(long)                   \
-  X(float)                  \
-  X(double)                 \
-  X(std::vector<at::Tensor>) \
+#define KBE_RESULT_TYPES(X)             \
+  X(at::Tensor)                         \
+  X(bool)                               \
+  X(int)                                \
+  X(long)                               \
+  X(float)                              \
+  X(double)                             \
+  X(std::vector<at::Tensor>)            \
   X(std::tuple<at::Tensor, at::Tensor>) \
   X(std::tuple<at::Tensor, at::Tensor, at::Tensor>)
 
-#define KBE_ARGUMENT_TYPES(X)  \
-  KBE_RESULT_TYPES(X)          \
-  X(unsigned)                  \
-  X(unsigned long)             \
-  X(long long)                 \
-  X(std::string)               \
-  X(at::IntArrayRef)           \
-  X(std::vector<int>)          \
-  X(std::vector<long>)         \
+#define KBE_ARGUMENT_TYPES(X) \
+  KBE_RESULT_TYPES(X)         \
+  X(unsigned)                 \
+  X(unsigned long)            \
+  X(long long)                \
+  X(unsigned long long)       \
+  X(std::string)              \
+  X(at::IntArrayRef)          \
+  X(std::vector<int>)         \
+  X(std::vector<long>)        \
   X(std::optional<at::Tensor>)
 
 #pragma GCC visibility push(hidden)
@@ -42,7 +43,7 @@ struct Call;
 template <class T>
 struct Type {};
 
-#define KBE_DECLARE(...)                                     \
+#define KBE_DECLARE(...)                                      \
   __VA_ARGS__& argument(Call&, int index, Type<__VA_ARGS__>); \
   const char* type_name(Type<__VA_ARGS__>);
 KBE_ARGUMENT_TYPES(KBE_DECLARE)

@@ -28,7 +28,7 @@ using torch::headeronly::RestrictPtrTraits;
 }
 
 // The same overloads as CUDA's, so that min(int, int64_t) is as ambiguous here as it is there.
-#define KBE_INTEGERS(Result, A, B)                                                   \
+#define KBE_INTEGERS(Result, A, B)                                             \
   static inline Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
   static inline Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
 #define KBE_WIDTH(T)                               \
@@ -36,7 +36,7 @@ using torch::headeronly::RestrictPtrTraits;
   KBE_INTEGERS(unsigned T, unsigned T, unsigned T) \
   KBE_INTEGERS(unsigned T, T, unsigned T)          \
   KBE_INTEGERS(unsigned T, unsigned T, T)
-#define KBE_REALS(Result, A, B)                                   \
+#define KBE_REALS(Result, A, B)                                  \
   static inline Result min(A a, B b) { return std::fmin(a, b); } \
   static inline Result max(A a, B b) { return std::fmax(a, b); }
 KBE_WIDTH(int)
