@@ -6,7 +6,7 @@ from rich.table import Column, Table
 
 from kernelbench_env.cli.terminal import progress_bar, show
 from kernelbench_env.errors import HostError
-from kernelbench_env.runs.metrics import evaluation_metrics
+from kernelbench_env.runs.evaluation import evaluation_metrics
 from kernelbench_env.settings import Config
 
 

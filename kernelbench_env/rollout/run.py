@@ -21,8 +21,8 @@ from kernelbench_env.rollout.policy import Completion, Policy, Prompt, Sampling,
 from kernelbench_env.rollout.pool import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.tokenizer import ChatTokenizer
+from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.folder import RunFolder
-from kernelbench_env.runs.metrics import summarize
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Phase, Sample
 from kernelbench_env.scorers import Scorer

@@ -1,9 +1,8 @@
-"""Figures from records. Samples are counted as they come, since a long run's do not fit in memory."""
+"""Running figures. Samples are counted as they come, since a long run's do not fit in memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
 
-from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
+from kernelbench_env.runs.records import DropCause, Outcome, Sample
 from kernelbench_env.verdict import Status
 
 FAST_P = (0, 1, 1.2, 2)
@@ -14,6 +13,7 @@ class Tally:
         self.statuses: Counter[Status] = Counter()
         self.dropped: Counter[DropCause] = Counter()
         self.kept = 0
+        self._signals: Counter[bool] = Counter()
         self._faster_than: Counter[float] = Counter()
         self._reward = 0.0
         self._cut_off = 0
@@ -27,6 +27,8 @@ class Tally:
         self._tokens += sample.completion_tokens
 
     def add_outcome(self, outcome: Outcome) -> None:
+        if outcome.signal is not None:
+            self._signals[outcome.signal] += 1
         if outcome.dropped:
             self.dropped[outcome.dropped] += 1
         else:
@@ -47,37 +49,7 @@ class Tally:
         return metrics
 
     def group_metrics(self) -> dict[str, float]:
-        return {"kept": self.kept, **{f"dropped/{cause}": self.dropped[cause] for cause in DropCause}}
-
-
-def summarize(samples: Iterable[Sample], left_out: Mapping[str, str], step: int) -> Evaluation:
-    tally, problems = Tally(), set(left_out)
-    for sample in samples:
-        tally.add_sample(sample)
-        problems.add(sample.problem)
-    metrics = tally.sample_metrics()
-    return Evaluation(
-        step=step,
-        problems=len(problems),
-        samples=tally.statuses.total(),
-        statuses={status.value: count for status, count in tally.statuses.most_common()},
-        left_out=dict(left_out),
-        correctness=metrics.get("correctness"),
-        fast_p={str(p): metrics.get(f"fast_{p}") for p in FAST_P},
-        mean_reward=metrics.get("mean_reward"),
-        cut_off=metrics.get("cut_off"),
-    )
-
-
-def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
-    metrics = {
-        "correctness": evaluation.correctness,
-        **{f"fast_{p}": share for p, share in evaluation.fast_p.items()},
-        "mean_reward": evaluation.mean_reward,
-        "cut_off": evaluation.cut_off,
-        "problems": evaluation.problems,
-        "problems_left_out": len(evaluation.left_out),
-        "samples": evaluation.samples,
-        "unscored": evaluation.statuses.get(Status.UNSCORED, 0),
-    }
-    return {name: value for name, value in metrics.items() if value is not None}
+        metrics: dict[str, float] = {"kept": self.kept}
+        if settled := self._signals.total():
+            metrics["no_signal_share"] = self._signals[False] / settled
+        return metrics | {f"dropped/{cause}": self.dropped[cause] for cause in DropCause}

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.runs.metrics import Tally, evaluation_metrics
+from kernelbench_env.runs.evaluation import evaluation_metrics
+from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.settings import Config
 from kernelbench_env.submission import extract_code

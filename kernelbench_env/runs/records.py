@@ -25,6 +25,7 @@ class DropCause(StrEnum):
     TIMED_OUT = "timed_out"
     CANCELLED = "cancelled"
     SEND_FAILED = "send_failed"
+    SURPLUS = "surplus"
 
 
 class Stored(Record):
@@ -49,6 +50,7 @@ class Sample(Stored):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_off: bool = False
+    final: bool = Field(True, description="Its episode ends here: the turns or the context have run out.")
     verdict: Verdict
     reward: float | None = Field(description="The verdict's own reward. What the trainer got is in the Outcome.")
 
@@ -59,10 +61,30 @@ class Outcome(Stored):
     rollout: str
     turn: int = 1
     problem: str
+    draw: int = Field(0, description="Which of the problem's rollouts in this run it belongs to, from 0.")
     dropped: DropCause | None = None
-    episodes: list[int] = Field(default_factory=list, description="The samples that the next two lists describe.")
-    scores: list[float] = Field(default_factory=list, description="The rewards as the trainer gets them.")
+    episodes: list[int] = Field(default_factory=list, description="The samples that the lists below describe.")
+    tied_rewards: list[float | None] = Field(
+        default_factory=list, description="Each sample's reward once speeds within the timing noise are tied."
+    )
+    scores: list[float] = Field(
+        default_factory=list, description="What the trainer gets: the tied rewards, with credit for other turns."
+    )
     zero_advantage: list[bool] = Field(default_factory=list)
+
+    @property
+    def signal(self) -> bool | None:
+        """Whether some sample has an advantage over another. None if no rewards were settled."""
+        counted = {score for score, zero in zip(self.scores, self.zero_advantage, strict=False) if not zero}
+        return len(counted) > 1 if counted else None
+
+
+class Estimate(Record):
+    """A figure with its 95% bootstrap interval over problems, which takes at least two of them."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
 
 
 class Evaluation(Stored):
@@ -77,3 +99,6 @@ class Evaluation(Stored):
     fast_p: dict[str, float | None] = Field(description="By p: the share that is correct with a speedup above p.")
     mean_reward: float | None
     cut_off: float | None
+    metrics: dict[str, Estimate] = Field(default_factory=dict, description="Every figure, over all levels.")
+    by_level: dict[str, dict[str, Estimate]] = Field(default_factory=dict)
+    by_turn: dict[str, dict[str, Estimate]] = Field(default_factory=dict, description="Empty for single turns.")
