@@ -1,8 +1,10 @@
 """The settings that decide how a submission is scored. The environment's settings extend these."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -13,13 +15,15 @@ from kernelbench_env.verdict import Baseline, Language, Precision, Protocol
 class ScoringSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    scorer: str = Field("local", description="Where submissions are scored.")
+    scorer: str = Field(
+        "local", description="Where submissions are scored: `local`, `modal`, `ray`, or the URL of a `scorer` service."
+    )
     language: Language | None = Field(
         None, description="The language that prompts ask for. By default `cuda` on a GPU and `cpp` on the CPU."
     )
     devices: str = Field(
         "auto",
-        description="`cpu`, a list such as `cuda:6,cuda:7`, or `auto`: every idle GPU, or the CPU where there is no GPU.",
+        description="`cpu`, a list such as `cuda:6,cuda:7`, or `auto`: every idle GPU, or the CPU if there is no GPU.",
     )
     protocol: Protocol = Field("strict", description="`strict`, or `kernelbench` for upstream's rules.")
     precision: Precision = Field("tf32", description="The number format of the reference, and so of the tolerance.")
@@ -41,6 +45,18 @@ class ScoringSettings(BaseModel):
         description="Builds, precompiled headers and audits. By default, in the user's cache folder.",
     )
     cache_gb: float = Field(10.0, gt=0, description="The size past which the oldest cached builds are removed.")
+
+    @field_validator("scorer")
+    @classmethod
+    def _back_end(cls, text: str) -> str:
+        text = text.strip()
+        if text.lower() in ("local", "modal", "ray"):
+            return text.lower()
+        with contextlib.suppress(ValueError):
+            url = urlsplit(text)
+            if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"[\s?#]", text):
+                return text.rstrip("/")
+        raise ValueError("expected local, modal, ray, or a URL such as http://localhost:8400, without a query")
 
     @field_validator("language", "protocol", "precision", "baseline", mode="before")
     @classmethod

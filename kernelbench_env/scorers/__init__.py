@@ -1,7 +1,6 @@
 """Scorers turn a completion into a Verdict."""
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.errors import InputError
 from kernelbench_env.scorers.base import Scorer
 
 __all__ = ["Scorer", "open_scorer"]
@@ -13,4 +12,7 @@ def open_scorer(settings: ScoringSettings) -> Scorer:
         from kernelbench_env.scorers.local import LocalScorer
 
         return LocalScorer(settings)
-    raise InputError(f"scorer: expected local, got {settings.scorer!r}")
+
+    from kernelbench_env.scorers.service.client import ServiceScorer
+
+    return ServiceScorer(settings)

@@ -33,3 +33,7 @@ class Scorer(Protocol):
     def metrics(self) -> dict[str, float]:
         """Counters and gauges since the start."""
         ...
+
+    def device_states(self) -> dict[str, str]:
+        """What each device is doing, by its label: `starting`, `idle`, `busy` or `out of service`."""
+        ...

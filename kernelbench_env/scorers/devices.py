@@ -14,6 +14,8 @@ from kernelbench_env.judge.jobs import Assignment
 logger = logging.getLogger(__name__)
 
 BUSY_BYTES = 2 << 30
+# A judge and its runner need a core between them, and the next runner another.
+CORES_PER_JUDGE = 2
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,12 @@ def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
     return chosen
 
 
-def assignments(settings: ScoringSettings, gpus: list[Gpu]) -> dict[str, Assignment]:
+def assignments(settings: ScoringSettings, gpus: list[Gpu], first_core: int | None = None) -> dict[str, Assignment]:
     cores = sorted(os.sched_getaffinity(0))
     uuids: dict[str, str | None] = {gpu.label: gpu.uuid for gpu in gpus} or {"cpu": None}
-    # Starting from the pid, so that two scorers on one host seldom share a core.
+    first = os.getpid() if first_core is None else first_core  # so that two scorers on one host seldom share a core
     return {
-        label: Assignment(settings, uuid, cores[(os.getpid() + n * max(1, len(cores) // len(uuids))) % len(cores)])
+        label: Assignment(settings, uuid, cores[(first + n * max(1, len(cores) // len(uuids))) % len(cores)])
         for n, (label, uuid) in enumerate(uuids.items())
     }
 

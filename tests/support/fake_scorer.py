@@ -61,6 +61,9 @@ class FakeScorer:
     def metrics(self) -> dict[str, float]:
         return {"most_at_once": self.most_at_once}
 
+    def device_states(self) -> dict[str, str]:
+        return {"cpu": "busy" if self.scoring else "idle"}
+
 
 if __name__ == "__main__":
     scorers.open_scorer = lambda settings: FakeScorer()

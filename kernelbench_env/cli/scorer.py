@@ -1,0 +1,33 @@
+"""`scorer`: serve this machine's devices over HTTP."""
+
+from argparse import ArgumentParser, Namespace
+
+from kernelbench_env import scorers
+from kernelbench_env.errors import InputError
+from kernelbench_env.scorers import extras
+from kernelbench_env.scorers.service.access import TOKEN_VARIABLE, read_token
+from kernelbench_env.settings import Config
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=8400, help="0 takes any free port (default: 8400)")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help=f"any address but loopback needs {TOKEN_VARIABLE} (default: 127.0.0.1)"
+    )
+    parser.add_argument("--max-queue", type=int, metavar="N", help="open requests (default: 256 for each device)")
+
+
+async def run(args: Namespace, config: Config) -> int:
+    extras.require("service")
+    from kernelbench_env.scorers.service.app import create_app
+    from kernelbench_env.scorers.service.server import bind, serve
+
+    if args.max_queue is not None and args.max_queue < 1:
+        raise InputError("--max-queue: expected a positive number")
+    settings, token = config.env.scoring(), read_token()
+    if "://" in settings.scorer:  # the trainer's config, which names this very service
+        settings.scorer = "local"
+    with bind(args.host, args.port, token) as listener:
+        async with scorers.open_scorer(settings) as scorer:
+            await serve(create_app(scorer, settings, token=token, max_queue=args.max_queue), listener)
+    return 0

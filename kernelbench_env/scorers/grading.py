@@ -1,0 +1,112 @@
+"""Takes a submission through builds and device turns, wherever those run, and decides whose fault a failure is."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from typing import Protocol
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import HostError
+from kernelbench_env.judge.jobs import Fault, Job
+from kernelbench_env.problem import Problem
+from kernelbench_env.sandbox.messages import NeedsBuild
+from kernelbench_env.sandbox.process import Rejected
+from kernelbench_env.scorers.audit_cache import AuditCache
+from kernelbench_env.scorers.pool import Result
+from kernelbench_env.scorers.preparation import Submission
+from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+
+logger = logging.getLogger(__name__)
+
+ATTEMPTS = 3
+ADMITTED_PER_DEVICE = 64
+
+
+class Builds(Protocol):
+    """Both add to the submission's extensions, and raise Rejected or HostError."""
+
+    async def prepare(self, submission: Submission) -> None: ...
+
+    async def build(self, submission: Submission, need: NeedsBuild, on_device: bool) -> None: ...
+
+
+class Judges(Protocol):
+    async def run(self, job: Job) -> Result:
+        """Raises HostError when no device is left."""
+        ...
+
+
+class Grader:
+    def __init__(
+        self, settings: ScoringSettings, device: DeviceInfo, builds: Builds, judges: Judges, build_workers: int
+    ) -> None:
+        self._settings, self._device, self._builds, self._judges = settings, device, builds, judges
+        self._admission = asyncio.Semaphore(2 * build_workers + ADMITTED_PER_DEVICE * device.count)
+        self._audit_cache = AuditCache(settings, device)
+        self._fatal_distributions: defaultdict[str, set[str]] = defaultdict(set)
+        self.retries = 0
+
+    async def grade(self, submission: Submission) -> Verdict:
+        async with self._admission:
+            try:
+                verdict = await self._grade_with_retries(submission)
+            except Rejected as rejected:
+                verdict = Verdict(status=rejected.status, feedback=rejected.feedback)
+        stages = {name: round(value, 4) for name, value in (submission.seconds | verdict.stage_seconds).items()}
+        return verdict.model_copy(update={"stage_seconds": stages})
+
+    async def audit(self, problem: Problem) -> Audit:
+        if audit := await asyncio.to_thread(self._audit_cache.get, problem):
+            return audit
+        for _ in range(ATTEMPTS):
+            outcome = (await self._turn(problem, None)).outcome
+            if isinstance(outcome, Audit):
+                await asyncio.to_thread(self._audit_cache.put, problem, outcome)
+                return outcome
+        assert isinstance(outcome, Fault)
+        reason = f"The audit failed: {outcome.message}"
+        return Audit(trainable=False, reason=reason, device=self._device.name, precision=self._settings.precision)
+
+    async def _grade_with_retries(self, submission: Submission) -> Verdict:
+        judges_lost, failure = 0, ""
+        for _ in range(ATTEMPTS):
+            submission.extensions.clear()  # the cache may have dropped one
+            try:
+                await self._builds.prepare(submission)
+            except (HostError, OSError) as error:
+                failure = str(error)
+            else:
+                result = await self._on_device(submission)
+                if isinstance(result.outcome, Verdict):
+                    return result.outcome
+                assert isinstance(result.outcome, Fault)
+                failure = result.outcome.message
+                if result.outcome.of_problem:
+                    break
+                judges_lost += result.stage.submission and result.judge_is_healthy and not result.outcome.shortage
+                if judges_lost == 2:
+                    raise Rejected(Status.RUNTIME_ERROR, "Running it brought down the grader twice.")
+            self.retries += 1
+        logger.warning("A submission to %s is unscored: %s", submission.problem.id, failure)
+        return Verdict(status=Status.UNSCORED, feedback=failure)
+
+    async def _on_device(self, submission: Submission) -> Result:
+        """A runner that reaches a new build loses its turn, and starts afresh once the build is done."""
+        while True:
+            result = await self._turn(submission.problem, submission)
+            submission.seconds["queue"] += result.queue_seconds
+            if not isinstance(result.outcome, NeedsBuild):
+                return result
+            try:
+                await self._builds.build(submission, result.outcome, on_device=True)
+            except (HostError, OSError) as error:
+                return Result(Fault(str(error), shortage=True), result.stage, True, 0.0)
+
+    async def _turn(self, problem: Problem, submission: Submission | None) -> Result:
+        fatal = self._fatal_distributions[problem.digest]
+        code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
+        result = await self._judges.run(Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal)))
+        # A reference may assert on the device that its inputs are in range, which takes the judge with it.
+        if isinstance(result.outcome, Fault) and result.stage.distribution and not result.outcome.shortage:
+            fatal.add(result.stage.distribution)
+        return result

@@ -1,0 +1,1 @@
+"""One machine's scorer over HTTP: the server, and the client that `scorer: URL` opens."""

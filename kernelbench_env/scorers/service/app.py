@@ -1,0 +1,107 @@
+"""The service's routes."""
+
+import asyncio
+from collections.abc import Callable
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import ClientDisconnect
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import InputError, KernelBenchEnvError
+from kernelbench_env.scorers import wire
+from kernelbench_env.scorers.base import Scorer
+from kernelbench_env.scorers.front import OUT_OF_SERVICE
+from kernelbench_env.scorers.service.guard import Guard
+from kernelbench_env.scorers.service.metrics import Metrics
+
+QUEUE_PER_DEVICE = 256
+
+
+def create_app(
+    scorer: Scorer,
+    settings: ScoringSettings,
+    *,
+    token: str | None,
+    max_queue: int | None = None,
+    behind_proxy: bool = False,
+    add_routes: Callable[[FastAPI], object] | None = None,
+) -> FastAPI:
+    """Serves a scorer that has been entered with `settings`.
+
+    `behind_proxy` says that something in front authenticates callers. What `add_routes` adds needs the token too.
+    """
+    routes = _Routes(scorer, settings, max_queue or QUEUE_PER_DEVICE * scorer.device.count)
+    app = FastAPI(title="kernelbench-env scorer", openapi_url=None)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
+    app.post("/score")(routes.score)
+    app.post("/audit")(routes.audit)
+    app.add_exception_handler(KernelBenchEnvError, _explain)
+    if add_routes:
+        add_routes(app)
+    app.add_middleware(Guard, token=token, behind_proxy=behind_proxy)  # the last added is the outermost
+    return app
+
+
+class _Routes:
+    def __init__(self, scorer: Scorer, settings: ScoringSettings, max_queue: int) -> None:
+        self._scorer, self._settings, self._max_queue = scorer, settings, max_queue
+        self._open = 0
+        self._metrics = Metrics(scorer)
+        self._metrics.open_requests.set_function(lambda: self._open)
+
+    async def health(self) -> Response:
+        reply = await wire.answer(self._scorer, self._settings, wire.Request())
+        return _json(reply, 503 if set(reply.states.values()) == {OUT_OF_SERVICE} else 200)
+
+    async def metrics(self) -> Response:
+        return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def score(self, http: Request) -> Response:
+        return await self._work(http, with_completion=True)
+
+    async def audit(self, http: Request) -> Response:
+        return await self._work(http, with_completion=False)
+
+    async def _work(self, http: Request, with_completion: bool) -> Response:
+        if self._open >= self._max_queue:  # before the body is read, so that the queue bounds memory too
+            self._metrics.turned_away.inc()
+            raise HTTPException(429, f"{self._open} requests are already waiting.", {"Retry-After": "1"})
+        self._open += 1
+        try:
+            request = wire.read_request(await http.body())
+            if request.problem is None or (request.completion is not None) != with_completion:
+                raise InputError(f"Expected `problem` and {'' if with_completion else 'no '}`completion`.")
+            reply = await self._answer_while_connected(http, request)
+        except ClientDisconnect:
+            self._metrics.abandoned.inc()
+            return Response(status_code=499)
+        finally:
+            self._open -= 1
+        if reply.verdict:
+            self._metrics.count(reply.verdict)
+        return _json(reply, 200)
+
+    async def _answer_while_connected(self, http: Request, request: wire.Request) -> wire.Reply:
+        work = asyncio.create_task(wire.answer(self._scorer, self._settings, request))
+        left = asyncio.ensure_future(http.receive())  # after the body, the only message is the disconnection
+        try:
+            await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            left.cancel()
+            await asyncio.wait([work, left])
+        if work.cancelled():
+            raise ClientDisconnect
+        return work.result()
+
+
+def _json(reply: wire.Reply, status: int) -> Response:
+    return Response(reply.model_dump_json(), status, media_type="application/json")
+
+
+def _explain(_: Request, error: Exception) -> Response:
+    status = 409 if isinstance(error, wire.Mismatch) else 422 if isinstance(error, InputError) else 503
+    return JSONResponse({"detail": str(error)}, status)
