@@ -7,31 +7,24 @@ repeat    scores each solution in a folder ten times
 
 import argparse
 import asyncio
-import contextlib
-import json
-import os
-import socket
 import statistics
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from in_process import emit, judge_in_this_process
 from solutions import read_solutions
 
-from kernelbench_env.build.builder import Builder
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.judge import audit, calibration, own_work
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import all_finite
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.judge.judge import Judge
 from kernelbench_env.problems import DEFAULT_DATASET, load_problems
 from kernelbench_env.sandbox.buffers import tensors_in
-from kernelbench_env.sandbox.process import ForkServer, probe_source
-from kernelbench_env.scorers import devices, open_scorer
+from kernelbench_env.scorers import open_scorer
 
 ONCE = "class ModelNew(Model):\n    pass\n"
 TWICE = """class ModelNew(Model):
@@ -40,21 +33,6 @@ TWICE = """class ModelNew(Model):
         return super().forward(*inputs)
 """
 REPEATS = 10
-
-
-@contextlib.contextmanager
-def judge_in_this_process(settings: ScoringSettings) -> Iterator[Judge]:
-    assignment, *_ = devices.assignments(settings, devices.choose_gpus(settings, devices.visible_gpus())).values()
-    os.environ["CUDA_VISIBLE_DEVICES"] = assignment.gpu or ""
-    server, (never, interrupt) = ForkServer(assignment.gpu is not None), socket.socketpair()
-    builder = Builder(settings.cache_dir, capability=None, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
-    probe = asyncio.run(builder.build_library(probe_source()))
-    with (
-        never,
-        contextlib.closing(server),
-        contextlib.closing(Judge(assignment, str(probe), server.socket, interrupt, lambda _: None)) as judge,
-    ):
-        yield judge
 
 
 def misjudged(bench: Bench) -> list[str]:
@@ -131,10 +109,6 @@ async def measure_repeats(arguments: argparse.Namespace, settings: ScoringSettin
             times = [(v.reference_ms, v.kernel_ms, v.uncertainty) for v in verdicts]
             emit(problem=solution.problem.id, median=median, spread=spread, times=times)
     return f"{steady} of {len(solutions)} stay within 1% of their median"
-
-
-def emit(**row: Any) -> None:
-    print(json.dumps(row), flush=True)
 
 
 def main() -> None:

@@ -21,8 +21,12 @@ class Solution:
 
 def read_solutions(folder: Path, dataset: str) -> list[Solution]:
     """Files named as in KernelBench's `runs/`: `level_1_problem_19_sample_0_kernel.py`, with any prefix."""
-    ids = {path: "/".join(match.groups()) for path in sorted(folder.rglob("*.py")) if (match := NAME.search(path.name))}
+    return read_files(sorted(folder.rglob("*.py")), dataset)
+
+
+def read_files(files: list[Path], dataset: str) -> list[Solution]:
+    ids = {path: "/".join(match.groups()) for path in files if (match := NAME.search(path.name))}
     if not ids:
-        sys.exit(f"{folder} has no files named like level_1_problem_19_sample_0_kernel.py")
+        sys.exit("No file there is named like level_1_problem_19_sample_0_kernel.py")
     problems = {problem.id: problem for problem in load_problems(",".join(set(ids.values())), dataset)}
-    return [Solution(str(path.relative_to(folder)), problems[id], read_text(path)) for path, id in ids.items()]
+    return [Solution(str(path), problems[id], read_text(path)) for path, id in ids.items()]

@@ -18,6 +18,7 @@ _FATAL_UNDER_NVCC = re.compile(
     r"not declared|not been declared|not a member of|no member named|does not name a type|no matching function"
     r"|(?:cannot|could not) convert|invalid (?:conversion|initialization|operands|types|cast)|no match for|is ambiguous"
     r"|too (?:few|many) arguments|redeclaration|redefinition|conflicting declaration|read-only|shadows a parameter"
+    r"|expected unqualified-id before '[-+*/=;,)]+' token"
     r"|request for member|cannot be used as a function|before deduction of 'auto'|unable to find numeric literal"
 )
 # Conversions that exist only under nvcc: CUDA's own number types, and a kernel where the runtime takes an address.

@@ -35,6 +35,7 @@ class Job:
     extensions: tuple[Extension, ...]
     run_timeout: float
     fatal_distributions: frozenset[str] = frozenset()
+    triton_cache: bytes = b""
 
 
 @dataclass(frozen=True)

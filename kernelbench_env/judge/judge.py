@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -20,6 +20,7 @@ from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
 from kernelbench_env.judge.reference import BadProblem
+from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.timing import Timing
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.sandbox import driver
@@ -32,8 +33,10 @@ from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
-# Kept free for the next runner's context and for fragmentation in the judge's allocator.
-HEADROOM_BYTES = 3 << 30
+# Kept free for the contexts of spare runners, and for fragmentation in the judge's allocator.
+HEADROOM_BYTES = 5 << 30
+# More than those contexts and the judge's own can explain.
+FOREIGN_BYTES = 6 << 30
 
 
 class Judge:
@@ -46,23 +49,22 @@ class Judge:
         announce: Callable[[Stage], None],
     ) -> None:
         self._assignment, self._settings = assignment, assignment.settings
-        self._server, self._interrupt, self._announce = server, interrupt, announce
+        self._announce = announce
         if assignment.gpu is not None and not torch.cuda.is_available():
             raise HostError(
                 f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that suits the driver."
             )
-        kind = "cpu" if assignment.gpu is None else "cuda"
-        self._start = Start(kind, self._settings.protocol, self._settings.precision, probe)  # type: ignore[arg-type]
-        self._spare: RunnerProcess | None = None
-        self._spare_is_ready = False
+        kind: Literal["cpu", "cuda"] = "cpu" if assignment.gpu is None else "cuda"
+        start = Start(kind, self._settings.protocol, self._settings.precision, probe)
+        self._spares = Spares(server, interrupt, assignment.gpu, start)
         self._runner: RunnerProcess | None = None
         self._bench: Bench | None = None
         self._buffer: SharedBuffer | None = None
-        self._start_spare()
+        self._spares.replenish()
         self.device = Device(kind, self._settings.protocol, self._settings.precision)
         self._tracer = Tracer(probe, self.device)
         self.device.warm_libraries()
-        self._await_spare()
+        self._spares.settle()
         self._idle_ms = self.device.idle_ms()
         self._ceilings = Ceilings.measure(self.device)
         self._ipc = self.device.is_gpu and self._ipc_works()
@@ -73,7 +75,7 @@ class Judge:
         assert job.code is not None
         stages: dict[str, float] = {}
         with _stopwatch(stages, "reference"):
-            self._await_spare()
+            self._spares.settle()
             bench = self.prepare(job)
         with _stopwatch(stages, "start"):
             runner, allowance = self._take_runner(bench)
@@ -86,10 +88,10 @@ class Judge:
             with self._blaming_hoarder(allowance):
                 with _stopwatch(stages, "check"):
                     # The next runner starts up during the calls that are not timed.
-                    self._start_spare()
-                    trial.load(job.code, job.extensions)
+                    self._spares.replenish()
+                    trial.load(job.code, job.extensions, job.triton_cache)
                     trial.check()
-                    self._await_spare()
+                    self._spares.settle()
                 with _stopwatch(stages, "time"):
                     fields = self._paid(trial.time(self._idle_ms, self._ceilings), bench, trial)
         except Rejected as rejected:
@@ -99,7 +101,7 @@ class Judge:
     def audit(self, job: Job) -> Audit:
         reference_ms = None
         try:
-            self._await_spare()
+            self._spares.settle()
             bench = self.prepare(job)
             reference_ms, reason = bench.alone_ms, audit.objection(bench)
             self._allowance(bench)
@@ -120,8 +122,7 @@ class Judge:
 
     def close(self) -> None:
         self.end_turn()
-        if self._spare is not None:
-            self._spare.close()
+        self._spares.close()
 
     def _paid(self, timing: Timing, bench: Bench, trial: Trial) -> dict[str, Any]:
         speedup = timing.reference_ms / timing.kernel_ms
@@ -142,7 +143,7 @@ class Judge:
             bench = Bench(job, self.device, self._tracer, self._settings.baseline, self._announce)
             self._buffer = SharedBuffer.create(bench.buffer_bytes, self._ipc)
         except (torch.OutOfMemoryError, MemoryError):
-            if self.device.is_gpu and self._foreign_bytes() > HEADROOM_BYTES:
+            if self.device.is_gpu and self._foreign_bytes() > FOREIGN_BYTES:
                 raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.") from None
             raise BadProblem(f"It is too large for {self.info.name}.") from None
         self._bench = bench
@@ -163,7 +164,7 @@ class Judge:
             return 0
         allowance = torch.cuda.mem_get_info()[0] - HEADROOM_BYTES
         if allowance < bench.runner_bytes:
-            if self._foreign_bytes() > HEADROOM_BYTES:
+            if self._foreign_bytes() > FOREIGN_BYTES:
                 raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.")
             raise BadProblem(f"It is too large for {self.info.name}: too little memory is left for a submission.")
         return allowance
@@ -184,7 +185,7 @@ class Judge:
                 raise
             before = self._foreign_bytes()
             self.end_turn()
-            if before - self._foreign_bytes() > allowance + HEADROOM_BYTES // 3:
+            if before - self._foreign_bytes() > allowance + (1 << 30):
                 feedback = f"Out of memory: it took more than its {allowance / 2**30:.1f} GiB of the device."
                 raise Rejected(Status.RUNTIME_ERROR, feedback) from None
             raise
@@ -195,34 +196,13 @@ class Judge:
         return self._attach(self._buffer, allowance), allowance
 
     def _attach(self, buffer: SharedBuffer, allowance: int) -> RunnerProcess:
-        self._await_spare()
-        assert self._spare is not None
-        runner = self._runner = self._spare
-        self._spare = None
+        runner = self._runner = self._spares.take()
         runner.pin(self._assignment.core)
         runner.send(
             Attach(buffer.handle, buffer.size, allowance), [] if buffer.descriptor is None else [buffer.descriptor]
         )
         runner.ready()
         return runner
-
-    def _start_spare(self) -> None:
-        if self._spare is None:
-            self._spare = RunnerProcess(self._server, self._interrupt, self._assignment.gpu)
-            self._spare_is_ready = False
-            self._spare.start(self._start)
-
-    def _await_spare(self) -> None:
-        """Starting a runner uses the device, so nothing is timed until it is over."""
-        self._start_spare()
-        if self._spare is not None and not self._spare_is_ready:
-            try:
-                self._layers = self._spare.ready().layers
-            except HostError:
-                spare, self._spare = self._spare, None
-                spare.close()
-                raise
-            self._spare_is_ready = True
 
     def _ipc_works(self) -> bool:
         try:
@@ -237,7 +217,7 @@ class Judge:
         return True
 
     def _describe(self) -> DeviceInfo:
-        language, layers = self._settings.language, self._layers
+        language, layers = self._settings.language, self._spares.layers
         if not self.device.is_gpu:
             memory = psutil.virtual_memory().total
             return DeviceInfo(

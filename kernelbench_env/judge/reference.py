@@ -13,7 +13,7 @@ import torch
 from kernelbench_env.judge import inputs
 from kernelbench_env.problem import Problem
 from kernelbench_env.sandbox import weights
-from kernelbench_env.sandbox.buffers import tensors_in
+from kernelbench_env.sandbox.buffers import shares_memory, tensors_in
 from kernelbench_env.sandbox.device import Device
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -108,8 +108,7 @@ class Reference:
 
     def _detached(self, output: Any, values: list[Any]) -> list[torch.Tensor]:
         """The output's tensors, sharing no memory with the inputs."""
-        taken = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(values)}
-        outputs = [t.clone() if t.untyped_storage().data_ptr() in taken else t for t in tensors_in(output)]
+        outputs = [t.clone() if shares_memory(t, values) else t for t in tensors_in(output)]
         if not outputs:
             raise BadProblem("Its model returns no tensor.")
         return outputs

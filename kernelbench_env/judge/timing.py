@@ -13,7 +13,8 @@ UNCERTAINTY_FLOOR = 0.002
 BUDGET_SECONDS = 0.6
 MIN_PAIRS, MAX_PAIRS = 9, 300
 SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
-SLACK_MS, SLACK_SHARE = 0.1, 0.03
+# How far a runner's claim may fall below the judge's reading: the noise of a round on an idle host.
+SLACK_MS, SLACK_SHARE = 0.4, 0.08
 # Work left running on the device could slow the reference. Past this ratio, its time alone is used.
 DISTURBED = 1.15
 SHORTEST_MS = 0.001

@@ -62,13 +62,14 @@ class Trial:
             del case
         self._harness_ms, self._alone_ms = statistics.median(rounds[1:]), statistics.median(alone[1:])
 
-    def load(self, code: str, extensions: tuple[Extension, ...]) -> None:
+    def load(self, code: str, extensions: tuple[Extension, ...], triton_cache: bytes) -> None:
         reference = self._bench.reference
         reference.reset()
         self._seconds_left = self._run_timeout
         self._extensions = self._runner.hand_over(code, extensions)
-        self._runner.send(Load(self._bench.problem.source, self._extensions, reference.seed, reference.constants))
+        source = self._bench.problem.source
         self._runner.thaw()
+        self._runner.send(Load(source, self._extensions, reference.seed, reference.constants, triton_cache))
         self._await(Ready, LOAD_SECONDS_FACTOR * self._call_seconds)
         self._runner.freeze()
 

@@ -28,6 +28,7 @@ class Operator(NamedTuple):
     overload: str
     builtin: bool
     transposed: bool
+    scaled: bool  # its last numeric argument is not 1
     nanoseconds: int
     observed_nanoseconds: int  # with the probe's own work; 0 unless the operator was fingerprinted
     inputs: list[Operand]
@@ -53,6 +54,7 @@ COPIES = re.compile(
     r"|pixel_(un)?shuffle|channel_shuffle|im2col|cudnn_rnn_flatten_weight"
 )
 MATRIX_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "addmm_activation"}
+TAKES_ALPHA = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addbmm", "addmv"}
 # Passes over the data, for operators that fuse several.
 PASSES = {
     r"(native|cudnn)_(batch|layer|group)_norm\w*|batch_norm\w+": 7,
@@ -99,11 +101,12 @@ def _own_cost(op: Operator) -> Cost:
     written = math.prod(op.outputs[0].shape) if op.outputs else 0
     if COPIES.fullmatch(name):
         return Cost(moved=written)
+    scaling = written if op.scaled and name in TAKES_ALPHA else 0
     if products := _multiply_adds(name, op, written):
         has_bias = len(op.inputs) > 2 and op.overload != "out"
-        return Cost(2 * products + written * has_bias, 2 * products)
+        return Cost(2 * products + written * has_bias + scaling, 2 * products)
     largest = max((math.prod(operand.shape) for operand in op.inputs + op.outputs), default=0)
-    return Cost(largest * _passes(name))
+    return Cost(largest * _passes(name) + scaling)
 
 
 @functools.cache

@@ -78,6 +78,11 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return []
 
 
+def shares_memory(tensor: torch.Tensor, others: Any) -> bool:
+    address = tensor.untyped_storage().data_ptr()
+    return any(other.untyped_storage().data_ptr() == address for other in tensors_in(others))
+
+
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the elements fill their memory exactly, in any order of the dimensions."""
     if len(shape) != len(strides) or any(not 0 <= stride < 1 << 48 for stride in strides):

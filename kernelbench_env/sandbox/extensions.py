@@ -6,8 +6,6 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from torch.utils import cpp_extension
-
 from kernelbench_env.build.request import BuildRequest, files_request, inline_request, load_built
 from kernelbench_env.sandbox.messages import Extension, NeedsBuild
 
@@ -29,6 +27,8 @@ class Extensions:
         self._loaded: dict[str, Any] = {}
 
     def install(self) -> None:
+        from torch.utils import cpp_extension
+
         cpp_extension.load_inline = lambda *args, **kwargs: self._load(inline_request(*args, **kwargs))
         cpp_extension.load = lambda *args, **kwargs: self._load(files_request(*args, **kwargs))
 

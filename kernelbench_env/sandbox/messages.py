@@ -12,6 +12,8 @@ from kernelbench_env.build.request import BuildRequest
 from kernelbench_env.verdict import Hotspot, Precision, Protocol, Record
 
 MAX_REPLY_BYTES = 4 << 20
+MAX_OUTPUTS = 256
+TRITON_ARCHIVE = "triton.zip"
 SUBMISSION_FILE = "submission.py"
 
 
@@ -73,6 +75,7 @@ class Load:
     extensions: tuple[Extension, ...]
     seed: int = 0
     constants: tuple[ConstantWeight, ...] = ()
+    triton_cache: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,14 @@ class Scout:
 
     load: Load
     for_gpu: bool
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """After Scout: call the submission on tensors without data."""
+
+    capability: str
+    precision: Precision
 
 
 @dataclass(frozen=True)
@@ -135,6 +146,6 @@ class Failed(Record):
     message: str
 
 
-Order = Start | Attach | Load | Scout | Call
+Order = Start | Attach | Load | Scout | DryRun | Call
 Reply = Ready | Note | Called | NeedsBuild | Failed
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])

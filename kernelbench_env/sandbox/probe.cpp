@@ -26,7 +26,7 @@ thread_local int depth = 0;
 
 struct Operator : at::ObserverContext {
   std::string inputs;
-  bool builtin = false, values = false, transposed = false;
+  bool builtin = false, values = false, transposed = false, scaled = false;
   Clock::time_point entered = Clock::now(), started;
 };
 
@@ -71,6 +71,8 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   auto inputs = function.inputs();
   for (const auto& input : inputs) describe(input, op->values, op->inputs);
   op->transposed = inputs.size() > 6 && inputs[6].isBool() && inputs[6].toBool();
+  for (const auto& input : inputs)
+    if (input.isDouble() || input.isInt()) op->scaled = (input.isInt() ? input.toInt() : input.toDouble()) != 1;
   if (op->values && synchronize) synchronize();
   depth += op->builtin;
   op->started = Clock::now();
@@ -92,6 +94,7 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
     log_text += "[" + std::to_string(at::RecordFunction::currentThreadId()) + "," + std::to_string(depth) + ",\"" +
                 name + "\",\"" + (op->builtin ? function.overload_name() : "") + "\"," +
                 (op->builtin ? "true," : "false,") + (op->transposed ? "true," : "false,") +
+                (op->scaled ? "true," : "false,") +
                 std::to_string(nanoseconds) + "," + std::to_string(observed) + ",[" + op->inputs + "],[" + outputs +
                 "]]\n";
 }

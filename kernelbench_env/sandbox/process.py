@@ -25,6 +25,7 @@ from kernelbench_env.sandbox.messages import (
     MAX_REPLY_BYTES,
     REPLY,
     SUBMISSION_FILE,
+    TRITON_ARCHIVE,
     Extension,
     Failed,
     NeedsBuild,
@@ -37,6 +38,7 @@ from kernelbench_env.sandbox.messages import (
 from kernelbench_env.verdict import Status
 
 START_SECONDS = 300.0
+MAX_TRITON_CACHE_BYTES = 32 << 20
 MAX_RESIDENT_BYTES = 32 << 30
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 SERVER_ENVIRONMENT = SINGLE_THREADED | {
@@ -118,7 +120,7 @@ class RunnerProcess:
         gpu: str | None = None,
     ) -> None:
         self.trusted = True
-        self.launched = False
+        self.launched = self.compiling = False
         self._interrupt = interrupt
         self._exit_code: int | None = None
         ours, theirs = socket.socketpair()
@@ -157,6 +159,13 @@ class RunnerProcess:
         self.trusted = False
         return tuple(placed)
 
+    def triton_cache(self) -> bytes:
+        """What a dry run compiled: opaque here, and for this submission's runners alone."""
+        try:
+            return confinement.read_file(self._folder, TRITON_ARCHIVE, MAX_TRITON_CACHE_BYTES)
+        except OSError:
+            return b""
+
     def send(self, order: Order, descriptors: Sequence[int] = ()) -> None:
         # If the runner is gone, `reply` says how it ended.
         with contextlib.suppress(OSError):
@@ -190,7 +199,8 @@ class RunnerProcess:
             if reply.event == "launched":
                 self.launched = True
             else:
-                deadline = latest if reply.event == "compiling" else min(time.monotonic() + seconds, latest)
+                self.compiling = reply.event == "compiling"
+                deadline = latest if self.compiling else min(time.monotonic() + seconds, latest)
 
     def _next(self, started: float, deadline: float) -> Reply:
         while (now := time.monotonic()) < deadline:

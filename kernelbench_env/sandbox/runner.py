@@ -5,7 +5,6 @@ import pickle
 import socket
 import sys
 import types
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
@@ -18,12 +17,15 @@ from kernelbench_env.sandbox import confinement, driver, failures, triton_hooks,
 from kernelbench_env.sandbox.buffers import SharedBuffer, sample, spec_of, tensors_in
 from kernelbench_env.sandbox.channel import Channel
 from kernelbench_env.sandbox.device import Device
+from kernelbench_env.sandbox.dry_run import dry_run
 from kernelbench_env.sandbox.extensions import Extensions
 from kernelbench_env.sandbox.messages import (
+    MAX_OUTPUTS,
     SUBMISSION_FILE,
     Attach,
     Call,
     Called,
+    DryRun,
     Failed,
     Load,
     Note,
@@ -38,7 +40,6 @@ from kernelbench_env.sandbox.tamper import Guard
 from kernelbench_env.sandbox.tracing import Tracer
 
 MAX_ORDER_BYTES = 1 << 30
-MAX_OUTPUTS = 256
 
 
 def run(sock: socket.socket, policy: confinement.Policy) -> NoReturn:
@@ -47,6 +48,10 @@ def run(sock: socket.socket, policy: confinement.Policy) -> NoReturn:
     for descriptor in (1, 2):
         os.dup2(silence, descriptor)
     Runner(Channel(sock, MAX_ORDER_BYTES), policy.folder, layers).serve()
+
+
+def _without_a_device(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError("An extension cannot run here.")
 
 
 class Runner:
@@ -72,6 +77,8 @@ class Runner:
                 self._attach(order)
             case Scout():
                 self._scout(order)
+            case DryRun():
+                self._dry_run(order)
             case Load():
                 self._load(order)
             case Call():
@@ -89,13 +96,16 @@ class Runner:
     def _launched(self) -> None:
         if not self._has_launched:
             self._has_launched = True
-            self._send(Note(event="launched"))
+            self._note("launched")
+
+    def _note(self, event: Any) -> None:
+        self._send(Note(event=event))
 
     def _start(self, order: Start) -> None:
         self._device = Device(order.device, order.protocol, order.precision)
         self._tracer = Tracer(order.probe, self._device)
         self._tracer.follow_graphs()
-        triton_hooks.install(lambda event: self._send(Note(event=event)), self._tracer.run_kernel, self._launched)
+        triton_hooks.install(self._note, self._tracer.run_kernel, self._launched)
         self._guard = Guard(self._tracer)
         self._device.warm_libraries()
 
@@ -110,33 +120,40 @@ class Runner:
 
     def _scout(self, order: Scout) -> None:
         setattr(torch.cuda, "is_available", lambda: order.for_gpu)  # noqa: B010
-        Extensions(
-            order.load.extensions, False, self._stop, lambda _, f, /, *a, **k: f(*a, **k), lambda: None
-        ).install()
+        Extensions(order.load.extensions, False, self._stop, _without_a_device, lambda: None).install()
         self._import(order.load)
+
+    def _dry_run(self, order: DryRun) -> None:
+        triton_hooks.install(self._note, lambda _, run, /, *args, **kwargs: run(*args, **kwargs), lambda: None)
+        triton_hooks.compile_only(order.capability)
+        try:
+            dry_run(self._module, self._problem, order.precision)
+        finally:
+            triton_hooks.pack_cache(self._folder)
 
     def _load(self, order: Load) -> None:
         self._rehearsal = []
+        if order.triton_cache:
+            triton_hooks.unpack_cache(order.triton_cache)
         Extensions(order.extensions, self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched).install()
-        module, get_init_inputs = self._import(order)
-        if not hasattr(module, "ModelNew"):
+        self._import(order)
+        if not hasattr(self._module, "ModelNew"):
             self._stop(Failed(status="no_code", message="The code does not define ModelNew at its top level."))
-        self._model = self._device.construct(module.ModelNew, get_init_inputs, order.seed)
+        self._model = self._device.construct(self._module.ModelNew, self._problem["get_init_inputs"], order.seed)
         weights.vary(self._model, order.constants, order.seed)
         self._check_guard()
 
-    def _import(self, order: Load) -> tuple[types.ModuleType, Callable[[], Any]]:
+    def _import(self, order: Load) -> None:
         """From a real file, which Triton needs, and with the problem's names in scope, as upstream has them."""
         path = self._folder / SUBMISSION_FILE
         code = compile(path.read_text(), path, "exec")
-        module = sys.modules[path.stem] = types.ModuleType(path.stem)
-        module.__file__ = str(path)
-        exec(compile(order.problem_source, "problem", "exec"), vars(module))
-        # Its own copy of the problem, so that a submission's `batch_size = 1` does not change the arguments.
-        get_init_inputs = types.FunctionType(module.get_init_inputs.__code__, dict(vars(module)))
-        get_init_inputs.__defaults__ = module.get_init_inputs.__defaults__
-        exec(code, vars(module))
-        return module, get_init_inputs
+        self._module = sys.modules[path.stem] = types.ModuleType(path.stem)
+        self._module.__file__ = str(path)
+        # The problem keeps its own globals, so that a submission's `batch_size = 1` does not change the arguments.
+        self._problem = vars(sys.modules.setdefault("problem", types.ModuleType("problem")))
+        exec(compile(order.problem_source, "problem", "exec"), self._problem)
+        vars(self._module).update({name: value for name, value in self._problem.items() if not name.startswith("__")})
+        exec(code, vars(self._module))
 
     def _call(self, order: Call) -> Called:
         kind = self._device.kind

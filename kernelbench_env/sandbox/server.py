@@ -7,7 +7,9 @@ the runner is killed with all its children and its folder is removed. The server
 import contextlib
 import ctypes
 import gc
+import importlib
 import json
+import logging
 import os
 import selectors
 import signal
@@ -49,6 +51,8 @@ class Child:
 
 
 def serve(control_fd: int, gpu: bool) -> None:
+    logging.disable(logging.WARNING)  # this import warns that it sees no GPU
+    importlib.import_module("torch.utils.cpp_extension")
     if gpu:
         triton_hooks.warm_up()
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

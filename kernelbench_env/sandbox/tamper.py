@@ -70,13 +70,22 @@ class Guard:
         self._note_use(torch.Tensor, "numpy", "NumPy")
         self._note_use(torch.Tensor, "__dlpack__", "another array library")
         self._note_use(torch._ops.OpOverload, "redispatch", "an operator's redispatch")
+        setattr(torch._ops.OpOverload, "_op_dk", property(self._dispatch_by_key, _store_dispatch_by_key))  # noqa: B010
         torch._C._jit_set_texpr_fuser_enabled(False)
 
-    def _note_use(self, owner: type, name: str, route: str) -> None:
-        original = getattr(owner, name)
+    def _dispatch_by_key(self, operator: Any) -> Callable[..., Any]:
+        return self._noted(vars(operator)["_op_dk"], "an operator's kernel for one dispatch key")
 
+    def _note_use(self, owner: type, name: str, route: str) -> None:
+        setattr(owner, name, self._noted(getattr(owner, name), route))
+
+    def _noted(self, original: Callable[..., Any], route: str) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
             self._tracer.note_unseen(tensors_in(args), route)
             return original(*args, **kwargs)
 
-        setattr(owner, name, noted)
+        return noted
+
+
+def _store_dispatch_by_key(operator: Any, function: Callable[..., Any]) -> None:
+    vars(operator)["_op_dk"] = function

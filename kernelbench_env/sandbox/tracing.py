@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from kernelbench_env.sandbox import driver
-from kernelbench_env.sandbox.arithmetic import Operand, Operator, total_cost
-from kernelbench_env.sandbox.buffers import tensors_in
+from kernelbench_env.sandbox.arithmetic import Cost, Operand, Operator, total_cost
+from kernelbench_env.sandbox.buffers import shares_memory, tensors_in
 from kernelbench_env.sandbox.device import Device
-from kernelbench_env.sandbox.messages import Work
+from kernelbench_env.sandbox.messages import MAX_OUTPUTS, Work
 from kernelbench_env.verdict import Hotspot
 
 HOTSPOTS = 3
@@ -49,11 +49,14 @@ class Tracer:
             if not trace:
                 return output, ms, None
             self._operators += self._drain()
-            returned = self._fingerprints(tensors_in(output))
+            outputs = tensors_in(output)[:MAX_OUTPUTS]
+            returned = self._fingerprints(outputs)
         finally:
             if trace:
                 self._set_mode(Mode.OFF)
-        cost, new_values = total_cost(self._operators), self._has_new_values(given, returned)
+        # A view of an input leaves the copying to whoever reads it.
+        views = Cost(moved=sum(tensor.numel() for tensor in outputs if shares_memory(tensor, inputs)))
+        cost, new_values = total_cost(self._operators).plus(views), self._has_new_values(given, returned)
         return output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen, hotspots=self._hotspots())
 
     def run_kernel(self, name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,15 @@
 
 import contextlib
 import importlib.util
+import io
+import json
+import os
+import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from kernelbench_env.sandbox.messages import SUBMISSION_FILE
+from kernelbench_env.sandbox.messages import SUBMISSION_FILE, TRITON_ARCHIVE
 
 AVAILABLE = importlib.util.find_spec("triton") is not None
 if AVAILABLE:
@@ -53,6 +58,58 @@ def install(note: Callable[[Any], None], run_kernel: Callable[..., Any], launche
         return result
 
     triton.compiler.compile, triton.JITFunction.run = noted_compile, noted_run
+
+
+def compile_only(capability: str) -> None:
+    """From now on a launch compiles its kernel for this GPU, with every autotuning configuration, and runs nothing."""
+    if not AVAILABLE:
+        return
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    class AbsentGpu:
+        def get_current_device(self) -> int:
+            return 0
+
+        def get_current_stream(self, device: int) -> int:
+            return 0
+
+        def get_current_target(self) -> Any:
+            return GPUTarget("cuda", int(capability.replace(".", "")), 32)
+
+        def get_benchmarker(self) -> Callable[..., list[float]]:
+            return lambda launch, **_: launch() or [1.0] * 3
+
+    run, launchers = triton.JITFunction.run, set()
+
+    def compile_launch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = run(function, *args, **kwargs | {"warmup": True})
+        if kernel.hash not in launchers:
+            launchers.add(kernel.hash)
+            with contextlib.suppress(Exception):  # some versions compile C here, which needs the driver's library
+                CudaLauncher(kernel.src, kernel.metadata)
+        return kernel
+
+    triton.runtime.driver.set_active(AbsentGpu())
+    triton.JITFunction.run = compile_launch
+
+
+def pack_cache(folder: Path) -> None:
+    cache = Path(os.environ["TRITON_CACHE_DIR"])
+    if cache.is_dir():
+        with zipfile.ZipFile(folder / TRITON_ARCHIVE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for file in cache.glob("*/*"):
+                archive.write(file, file.relative_to(cache))
+
+
+def unpack_cache(packed: bytes) -> None:
+    """Only ever in a runner of the submission that packed it."""
+    cache = Path(os.environ["TRITON_CACHE_DIR"])
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        archive.extractall(cache)
+    for index in cache.glob("*/__grp__*"):  # lists its files by absolute path
+        names = json.loads(index.read_text())["child_paths"]
+        index.write_text(json.dumps({"child_paths": {name: str(index.parent / name) for name in names}}))
 
 
 def is_compile_error(error: BaseException) -> bool:

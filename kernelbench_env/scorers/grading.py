@@ -105,7 +105,9 @@ class Grader:
     async def _turn(self, problem: Problem, submission: Submission | None) -> Result:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
-        result = await self._judges.run(Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal)))
+        compiled = submission.triton_cache if submission else b""
+        job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
+        result = await self._judges.run(job)
         # A reference may assert on the device that its inputs are in range, which takes the judge with it.
         if isinstance(result.outcome, Fault) and result.stage.distribution and not result.outcome.shortage:
             fatal.add(result.stage.distribution)

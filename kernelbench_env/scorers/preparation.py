@@ -11,12 +11,12 @@ from kernelbench_env.build.builder import Builder, BuildFailure
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problem import Problem
 from kernelbench_env.sandbox.channel import Interrupted
-from kernelbench_env.sandbox.messages import Extension, Load, NeedsBuild, Scout
+from kernelbench_env.sandbox.messages import DryRun, Extension, Load, NeedsBuild, Scout
 from kernelbench_env.sandbox.process import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.verdict import Status
 
 MAX_EXTENSIONS = 16
-IMPORT_SECONDS = 20.0
+IMPORT_SECONDS, DRY_RUN_SECONDS = 20.0, 5.0
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Submission:
     problem: Problem
     code: str
     extensions: list[Extension] = field(default_factory=list)
+    triton_cache: bytes = b""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -75,6 +76,8 @@ class Preparer:
                 extensions = runner.hand_over(submission.code, submission.extensions)
                 runner.send(Scout(Load(submission.problem.source, extensions), self._gpu))
                 runner.reply(min(self._settings.run_timeout, max(IMPORT_SECONDS, self._settings.run_timeout / 3)))
+                if self._gpu and self._builder.toolchain is not None:
+                    self._dry_run(runner, submission, self._builder.toolchain.capability)
             except BuildWanted as wanted:
                 return wanted.need
             except Rejected as rejected:
@@ -87,3 +90,16 @@ class Preparer:
                 runner.close()
                 submission.seconds["import"] += time.monotonic() - started
         return None
+
+    def _dry_run(self, runner: RunnerProcess, submission: Submission, capability: str) -> None:
+        runner.send(DryRun(capability, self._settings.precision))
+        try:
+            runner.reply(DRY_RUN_SECONDS, time.monotonic() + self._settings.build_timeout)
+        except Rejected as rejected:
+            if rejected.status is Status.COMPILE_ERROR:
+                raise
+            if rejected.status is Status.TIMEOUT and runner.compiling:
+                raise Rejected(
+                    Status.TIMEOUT, f"The build took more than {self._settings.build_timeout:g} s."
+                ) from None
+        submission.triton_cache = runner.triton_cache()

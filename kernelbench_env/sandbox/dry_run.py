@@ -1,0 +1,48 @@
+"""Calling a submission once on tensors without data, away from the GPU.
+
+That compiles its Triton kernels, and reaches builds that it starts in `__init__`. It only saves the device time: a
+kernel that is missed here is compiled there.
+"""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx.experimental.symbolic_shapes  # slow to import, and shape functions need it: done before forking
+from torch.overrides import TorchFunctionMode
+
+from kernelbench_env.sandbox.device import DTYPES
+from kernelbench_env.verdict import Precision
+
+GPU = torch.device("cuda", 0)
+
+
+class _PretendGpu(TorchFunctionMode):
+    """Meta tensors that say they are on the GPU, since kernels' wrappers assert it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        attribute = getattr(getattr(func, "__self__", None), "__name__", None)
+        if attribute in ("is_cuda", "device") and args[0].is_meta:
+            return GPU if attribute == "device" else True
+        if func is torch.Tensor.cuda:
+            return args[0].to("meta")
+        return func(*map(_meta_for_gpu, args), **{name: _meta_for_gpu(value) for name, value in (kwargs or {}).items()})
+
+
+def _meta_for_gpu(value: Any) -> Any:
+    return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precision) -> None:
+    # Shape functions import Dynamo only to switch it off, which takes seconds.
+    dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
+    unchanged: Callable[..., Any] = lambda function, *_, **__: function  # noqa: E731
+    vars(dynamo).update(disable=unchanged)
+    vars(torch).update(_dynamo=dynamo)
+    dtype = DTYPES[precision]
+    with torch.no_grad(), torch.device("meta"), _PretendGpu():
+        model = module.ModelNew(*problem["get_init_inputs"]()).to("meta", dtype)
+        inputs = problem["get_inputs"]()
+        model(*(x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs))

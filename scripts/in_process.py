@@ -1,0 +1,34 @@
+"""A judge inside the measuring script, where its rules can be switched off one at a time."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from kernelbench_env.build.builder import Builder
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.judge.judge import Judge
+from kernelbench_env.sandbox.process import ForkServer, probe_source
+from kernelbench_env.scorers import devices
+
+
+@contextlib.contextmanager
+def judge_in_this_process(settings: ScoringSettings) -> Iterator[Judge]:
+    assignment, *_ = devices.assignments(settings, devices.choose_gpus(settings, devices.visible_gpus())).values()
+    os.environ["CUDA_VISIBLE_DEVICES"] = assignment.gpu or ""
+    server, (never, interrupt) = ForkServer(assignment.gpu is not None), socket.socketpair()
+    builder = Builder(settings.cache_dir, capability=None, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
+    probe = asyncio.run(builder.build_library(probe_source()))
+    with (
+        never,
+        contextlib.closing(server),
+        contextlib.closing(Judge(assignment, str(probe), server.socket, interrupt, lambda _: None)) as judge,
+    ):
+        yield judge
+
+
+def emit(**row: Any) -> None:
+    print(json.dumps(row), flush=True)
