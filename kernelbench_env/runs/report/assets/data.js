@@ -1,0 +1,27 @@
+// The page's data: an index that is read at once, and chunks of text that are read when a sample is opened.
+
+function unpack(id) {
+  const bytes = Uint8Array.from(atob(document.getElementById(id).textContent), (char) => char.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+const runs = await unpack("index");
+const comparing = runs.length > 1;
+
+runs.forEach((run, index) => {
+  Object.assign(run, { index, color: `run${index}`, letter: "AB"[index] });
+  run.problems = new Map(run.problems.map((problem) => [problem.id, problem]));
+  run.samples = run.rows.map((row) => {
+    const sample = { run };
+    run.columns.forEach((name, column) => (sample[name] = row[column]));
+    return sample;
+  });
+});
+
+const phases = ["train", "eval"].filter((phase) => runs.some((run) => run.summaries[phase].figures.samples));
+const phase = () => (phases.includes(route().phase) ? route().phase : "all");
+const summary = (run) => run.summaries[phase()];
+const allSamples = runs.flatMap((run) => run.samples);
+const chosenSamples = (chosen = phase()) => allSamples.filter((sample) => chosen === "all" || sample.phase === chosen);
+const problemOf = (id) => runs.find((run) => run.problems.has(id))?.problems.get(id);
+const details = async (sample) => (sample.chunk == null ? null : (await unpack(`chunk-${sample.chunk}`))[sample.number]);

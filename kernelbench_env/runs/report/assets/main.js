@@ -1,0 +1,41 @@
+// Draws the page that the address names.
+
+const TABS = { overview: "Overview", problems: "Problems", samples: "Samples", suspicious: "Suspicious", settings: "Settings" };
+const PAGES = new Map([
+  ["overview", overviewPage],
+  ["problems", problemsPage],
+  ["problem", problemPage],
+  ["samples", samplesPage],
+  ["sample", samplePage],
+  ["suspicious", suspiciousPage],
+  ["settings", settingsPage],
+]);
+
+function replace(id, ...children) {
+  const node = document.getElementById(id);
+  node.replaceChildren();
+  fill(node, {}, children);
+}
+
+function drawHeader(view) {
+  const tab = ([name, title]) =>
+    el("a", { href: link(name), "aria-current": (name === view || name === `${view}s`) && "page" },
+      title, name === "suspicious" && suspicious().length > 0 && ` (${count(suspicious().length)})`);
+  replace("tabs", Object.entries(TABS).map(tab));
+  const options = [["", "All samples"], ["train", "Training"], ["eval", "Held out"]];
+  const choose = (chosen) => (location.hash = address({ ...route(), phase: chosen, page: null }));
+  replace("phases", phases.length > 1 && choice("Phase", options, route().phase, choose));
+}
+
+async function draw() {
+  const [state, asked] = [route(), location.hash];
+  const view = PAGES.has(state.view) ? state.view : "overview";
+  const content = await PAGES.get(view)(state);
+  if (asked !== location.hash) return;
+  drawHeader(view);
+  replace("view", content);
+  scrollTo(0, 0);
+}
+
+addEventListener("hashchange", draw);
+await draw();

@@ -1,0 +1,134 @@
+// The first screen: headline figures and charts.
+
+const dot = (run) => el("span", { class: "dot", style: tint(run.color) });
+const seriesOf = (points) => runs.map((run) => ({ color: run.color, points: points(summary(run), run) }));
+
+function runTitle(run) {
+  const facts = ["command", "model", "device", "language", "protocol"].map((key) => run.facts[key]).filter(Boolean);
+  const title = el("h1", {}, comparing && [dot(run), `${run.letter}: `], run.name);
+  return el("div", {}, title, el("div", { class: "muted" }, facts.join(" · ")));
+}
+
+function notes() {
+  const texts = runs.flatMap((run) => run.notes.map((note) => (comparing ? `${run.letter}: ${note}` : note)));
+  return texts.map((text) => el("div", { class: "card note" }, text));
+}
+
+function headline() {
+  const figure = (label, key, format, remark) => {
+    const all = runs.map((run) => summary(run).figures);
+    const value = (run) => {
+      const range = summary(run).intervals[key]?.map(format).join(" to ");
+      const interval = range && el("span", { title: "95% bootstrap interval over problems" }, range);
+      return el("div", { class: "value" }, el("b", { style: comparing && tint(run.color) }, format(all[run.index][key])), interval);
+    };
+    return tile(label, runs.map(value), el("small", {}, remark(all)));
+  };
+  const each = (key) => (all) => all.map((one) => count(one[key])).join(" vs ");
+  return el(
+    "div",
+    { class: "tiles" },
+    figure("Samples", "samples", count, (all) => `${each("problems")(all)} problems, ${each("unscored")(all)} unscored`),
+    figure("Mean reward", "mean_reward", decimal, () => "of scored samples"),
+    figure("Correct", "correctness", percent, () => "on every checked call"),
+    figure("fast_1", "fast_1", percent, () => "correct and faster"),
+    figure("Mean speedup", "geomean_speedup", times, () => "geometric, when correct"),
+    figure("Best speedup", "best_speedup", times, () => "of any one sample"),
+  );
+}
+
+function overTime(key, format, yFormat) {
+  const point = (bin) => ({ x: bin.end, y: bin[key], tip: `${format(bin[key])} up to sample ${count(bin.end)}, step ${bin.step}` });
+  return lineChart(seriesOf((one) => one.timeline.map(point)), { xLabel: "samples scored", yFormat });
+}
+
+function fastCurve() {
+  const point = ([p, share]) => ({ x: p, y: share, tip: `fast_${p}: ${percent(share)}` });
+  const series = seriesOf((one) => one.fast_p.map(point));
+  return lineChart(series, { xLabel: "speedup threshold p", xTicks: [0, 1, 2, 3, 4], yFormat: wholePercent, mark: 1 });
+}
+
+function speedupHistogram() {
+  const bins = summary(runs[0]).speedups;
+  const width = bins[1][0] - bins[0][0];
+  const [low, high] = [bins[0][0], bins.at(-1)[0] + width];
+  const span = (from) =>
+    from === low ? `below ${times(2 ** (from + width))}`
+    : from + width === high ? `from ${times(2 ** from)}`
+    : `${times(2 ** from)} to ${times(2 ** (from + width))}`;
+  const series = seriesOf((one) =>
+    one.speedups.map(([from, n]) => ({ x: from, y: n / (one.statuses.correct || 1), tip: `${span(from)}: ${count(n)}` })),
+  );
+  const xFormat = (power) => `${power === low ? "≤" : power === high ? "≥" : ""}${power < 0 ? `1/${2 ** -power}` : 2 ** power}×`;
+  return histogram(series, width, { xLabel: "speedup", xTicks: [low, low / 2, 0, high / 2, high], xFormat, yFormat: wholePercent, mark: 0 });
+}
+
+// One row for each key of `values(run)`, largest first.
+function breakdown(values, bar, label = (key) => key) {
+  const keys = [...new Set(runs.flatMap((run) => Object.keys(values(run))))];
+  const rows = keys.map((key) => ({
+    label: label(key),
+    bars: runs.map((run) => bar(values(run)[key] ?? 0, sum(Object.values(values(run))) || 1, run, key)),
+  }));
+  const size = (row) => sum(row.bars.map((one) => one.value));
+  return barList(rows.sort((a, b) => size(b) - size(a)));
+}
+
+function shareBar(n, total, run) {
+  return { value: n / total, color: run.color, text: comparing ? percent(n / total) : `${count(n)} · ${percent(n / total)}` };
+}
+
+function statusBars() {
+  const bar = (n, total, run, status) => ({ ...shareBar(n, total, run), color: comparing ? run.color : status });
+  return breakdown((run) => summary(run).statuses, bar, (status) => el("a", { href: link("samples", { status }) }, status));
+}
+
+function furtherCharts() {
+  const turn = (one) => ({ x: one.turn, y: one.correctness, tip: `${percent(one.correctness)} correct, reward ${decimal(one.mean_reward)}` });
+  const pass = (one) => ({ x: one.step, y: one.correctness, tip: `${percent(one.correctness)} correct at step ${one.step}` });
+  return [
+    runs.some((run) => summary(run).turns.length > 1) &&
+      card("Correctness by turn", "Whether feedback helps", lineChart(seriesOf((one) => one.turns.map(turn)), { xLabel: "turn", yFormat: wholePercent })),
+    runs.some((run) => run.evaluations.length > 1) &&
+      card("Held-out correctness", "One point per evaluation", lineChart(seriesOf((_, run) => run.evaluations.map(pass)), { xLabel: "trainer step", yFormat: wholePercent })),
+    phase() !== "eval" && runs.some((run) => Object.keys(run.groups).some((fate) => fate !== "kept")) &&
+      card("Training groups", "Kept, or why they were dropped", breakdown((run) => run.groups, shareBar)),
+  ];
+}
+
+function latestEvaluation() {
+  const evaluated = runs.filter((run) => run.latest && Object.keys(run.latest.metrics).length);
+  if (!evaluated.length || phase() === "train") return null;
+  const column = (name, estimates) => ({
+    name,
+    value: (metric) => estimates[metric]?.value,
+    show: (value, metric) => {
+      const format = metric.endsWith("speedup") ? times : metric === "mean_reward" ? decimal : percent;
+      const { low, high } = estimates[metric] ?? {};
+      return [format(value), low != null && el("span", { class: "muted" }, ` (${format(low)} to ${format(high)})`)];
+    },
+  });
+  const columns = evaluated.flatMap((run) => {
+    const levels = Object.entries(run.latest.by_level);
+    const perLevel = levels.length > 1 ? levels.map(([level, own]) => column(lettered(`Level ${level}`, run), own)) : [];
+    return [column(lettered("All", run), run.latest.metrics), ...perLevel];
+  });
+  const metrics = [...new Set(evaluated.flatMap((run) => Object.keys(run.latest.metrics)))];
+  const hint = `At step ${evaluated.map((run) => run.latest.step).join(" vs ")}, with 95% intervals`;
+  return card("Latest evaluation", hint, table([{ name: "Figure", text: true, value: (metric) => metric }, ...columns], metrics));
+}
+
+function overviewPage() {
+  const stageBar = (value, _, run) => ({ value, color: run.color, text: seconds(value) });
+  const charts = [
+    card("Reward over time", "Mean of consecutive samples", overTime("mean_reward", decimal)),
+    card("Correctness over time", "Share of consecutive samples", overTime("correctness", percent, wholePercent)),
+    card("Statuses", "Select one to see its samples", statusBars()),
+    card("fast_p", "Share that is correct with a speedup above p", fastCurve()),
+    card("Speedups", "Share of correct samples, on a log scale", speedupHistogram()),
+    card("Where the time went", "Mean seconds per sample in each stage of scoring", breakdown((run) => summary(run).stages, stageBar)),
+    furtherCharts(),
+  ];
+  const titles = el("div", { class: "row", style: "column-gap: 48px" }, runs.map(runTitle));
+  return [titles, notes(), headline(), el("div", { class: "cards" }, charts), latestEvaluation()];
+}

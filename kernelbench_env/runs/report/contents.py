@@ -1,0 +1,109 @@
+"""Reads a run folder into the data that the page draws. The samples' text is never all in memory uncompressed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kernelbench_env.resources import read_text
+from kernelbench_env.runs.records import Sample
+from kernelbench_env.runs.report.summary import summarize
+from kernelbench_env.runs.report.suspicion import suspicion
+from kernelbench_env.runs.report.texts import Texts
+from kernelbench_env.runs.state import RunState, load_state, read_records
+
+_PLACE_COLUMNS = ("number", "problem", "phase", "step", "episode", "turn", "tokens")
+_RESULT_COLUMNS = ("status", "speedup", "reward", "suspicion", "chunk")
+_CONDITIONS = ("device", "protocol", "precision", "baseline", "reward", "max_turns")
+
+
+def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
+    """The run's part of the page's index. Its samples' text is appended to `chunks`."""
+    state = load_state(run_dir)
+    texts = Texts(chunks, state.samples)
+    samples: list[Sample] = []
+    problems: dict[str, dict[str, str]] = {}
+    suspicions: dict[int, str] = {}
+    for number, (sample, _) in enumerate(islice(read_records(run_dir / "samples.jsonl", Sample), state.samples), 1):
+        if reason := suspicion(sample.verdict):
+            suspicions[number] = reason
+        texts.add(number, sample, always=reason is not None)
+        if sample.problem not in problems:
+            prompt = "\n\n".join(message.get("content", "") for message in sample.messages)
+            problems[sample.problem] = {"id": sample.problem, "name": sample.problem_name, "prompt": prompt}
+        verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": ()})
+        samples.append(sample.model_copy(update={"text": "", "messages": [], "verdict": verdict}))
+    texts.close()
+
+    left_out = state.evaluations[-1].left_out if state.evaluations else {}
+    return {
+        "name": run_dir.resolve().name,
+        "facts": _facts(run_dir, state),
+        "settings": {str(key): "" if value is None else str(value) for key, value in state.settings.items()},
+        "notes": _notes(texts, left_out),
+        "left_out": left_out,
+        "groups": {fate: n for fate, n in {"kept": state.tally.kept, **state.tally.dropped}.items() if n},
+        "evaluations": [evaluation.model_dump(include={"step", "correctness"}) for evaluation in state.evaluations],
+        "latest": state.evaluations[-1].model_dump(mode="json") if state.evaluations else None,
+        "summaries": _summaries(samples),
+        "problems": list(problems.values()),
+        "columns": _PLACE_COLUMNS + _RESULT_COLUMNS,
+        "rows": _rows(samples, suspicions, texts.chunk_of),
+    }
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Notes on the second run, where the two were not measured alike."""
+    a, b = (run["settings"] | run["facts"] for run in (first, second))
+    notes = [f"Its {key} is {b.get(key)}, and A's is {a.get(key)}." for key in _CONDITIONS if a.get(key) != b.get(key)]
+    ours, theirs = ({problem["id"] for problem in run["problems"]} for run in (second, first))
+    if ours != theirs:
+        notes.append(f"The runs share {len(ours & theirs)} of {len(ours | theirs)} problems, so compare by problem.")
+    return notes
+
+
+def _facts(run_dir: Path, state: RunState) -> dict[str, str]:
+    run = json.loads(read_text(run_dir / "run.json"))
+    device = run["device"] if isinstance(run.get("device"), dict) else {}
+    facts = {
+        "command": state.command,
+        "started": f"{datetime.fromtimestamp(state.started, UTC):%Y-%m-%d %H:%M} UTC",
+        **{key: run.get(key) for key in ("model", "tokenizer", "version")},
+        "device": device.get("name"),
+        "language": device.get("language"),
+        "protocol": state.settings.get("protocol"),
+    }
+    return {key: str(value) for key, value in facts.items() if value is not None}
+
+
+def _notes(texts: Texts, left_out: Mapping[str, str]) -> list[str]:
+    notes = []
+    if left_out:
+        notes.append(f"The latest evaluation left out {len(left_out)} of its problems. See Problems for why.")
+    if texts.share_kept < 1:
+        notes.append(
+            f"The figures count every sample, but this page has the text of about {texts.share_kept:.0%} of them, "
+            "and of all the suspicious ones."
+        )
+    return notes
+
+
+def _summaries(samples: Sequence[Sample]) -> dict[str, Any]:
+    everything = summarize(samples)
+    phases = {phase: [sample for sample in samples if sample.phase == phase] for phase in ("train", "eval")}
+    return {"all": everything} | {
+        phase: everything if len(own) == len(samples) else summarize(own) for phase, own in phases.items()
+    }
+
+
+def _rows(samples: Sequence[Sample], suspicions: Mapping[int, str], chunk_of: Mapping[int, int]) -> list[tuple]:
+    episodes: dict[tuple[str, int], int] = {}
+    rows = []
+    for number, sample in enumerate(samples, start=1):
+        episode = episodes.setdefault((sample.rollout, sample.episode), len(episodes))
+        place = (number, sample.problem, sample.phase, sample.step, episode, sample.turn, sample.completion_tokens)
+        result = (sample.verdict.status, sample.verdict.speedup, sample.reward)
+        rows.append((*place, *result, suspicions.get(number), chunk_of.get(number)))
+    return rows

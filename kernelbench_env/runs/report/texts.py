@@ -1,0 +1,80 @@
+"""The samples' text, in compressed chunks that the page unpacks one at a time."""
+
+import base64
+import gzip
+import json
+import zlib
+from collections import defaultdict
+from typing import Any
+
+from kernelbench_env.runs.records import Sample
+from kernelbench_env.submission import extract_code
+
+MOST_SAMPLES = 60_000
+_ALL_PROSE_CHARS = 30_000_000
+_PROSE_CHARS = 500
+_CODE_CHARS = 100_000
+_CODE_LINES = 3000  # a diff takes the square of this
+_CHUNK_CHARS = 150_000
+
+
+def pack(value: Any) -> str:
+    text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+
+
+class Texts:
+    """Appends to `chunks`. A chunk holds one problem's samples, which are alike and so compress well together."""
+
+    def __init__(self, chunks: list[str], samples: int) -> None:
+        self.chunk_of: dict[int, int] = {}
+        self.share_kept = min(1.0, MOST_SAMPLES / max(samples, 1))
+        self._chunks = chunks
+        self._prose_chars = max(_PROSE_CHARS, _ALL_PROSE_CHARS // max(samples, 1))
+        self._waiting: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        self._chars: defaultdict[str, int] = defaultdict(int)
+
+    def add(self, number: int, sample: Sample, always: bool) -> None:
+        # Rollouts are kept or left out whole, so that a kept sample has its siblings and its earlier turns.
+        if not always and zlib.crc32(sample.rollout.encode()) >= self.share_kept * 2**32:
+            return
+        detail = self._detail(sample)
+        self._waiting[sample.problem][number] = detail
+        self._chars[sample.problem] += len(detail["code"]) + len(detail["text"]) + len(detail["feedback"])
+        if self._chars[sample.problem] >= _CHUNK_CHARS:
+            self._flush(sample.problem)
+
+    def close(self) -> None:
+        for problem in list(self._waiting):
+            self._flush(problem)
+
+    def _flush(self, problem: str) -> None:
+        details = self._waiting.pop(problem)
+        del self._chars[problem]
+        self.chunk_of |= dict.fromkeys(details, len(self._chunks))
+        self._chunks.append(pack(details))
+
+    def _detail(self, sample: Sample) -> dict[str, Any]:
+        verdict = sample.verdict
+        code = (extract_code(sample.text) or "").rstrip()
+        prose = "[the code]".join(sample.text.rsplit(code, 1)) if code else sample.text
+        return {
+            **verdict.model_dump(include={"feedback", "kernel_ms", "reference_ms", "limit_ms", "uncertainty"}),
+            **sample.model_dump(include={"rollout", "episode", "cut_off"}),
+            "code": _start_of(code),
+            "text": "" if sample.text.strip() == code.strip() else _ends_of(prose, self._prose_chars),
+            "hotspots": [(hotspot.name, hotspot.share) for hotspot in verdict.hotspots],
+            "stages": list(verdict.stage_seconds.items()),
+        }
+
+
+def _start_of(code: str) -> str:
+    start = "\n".join(code[:_CODE_CHARS].split("\n")[:_CODE_LINES])
+    return code if start == code else f"{start}\n# [{len(code) - len(start):,} more characters are in samples.jsonl]"
+
+
+def _ends_of(text: str, chars: int) -> str:
+    if len(text) <= chars:
+        return text
+    half = chars // 2
+    return f"{text[:half]}\n\n[{len(text) - 2 * half:,} more characters are in samples.jsonl]\n\n{text[-half:]}"
