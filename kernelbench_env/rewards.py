@@ -1,17 +1,35 @@
-"""Turns a verdict into a reward: a sum of parts, each of which needs the one before it."""
+"""Turns a verdict into a reward, by a built-in recipe or the user's own function."""
 
-from pydantic import BaseModel, ConfigDict, Field
+import functools
+import math
+import pkgutil
+import re
+from collections.abc import Callable
+from numbers import Real
 
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from kernelbench_env.errors import InputError
 from kernelbench_env.verdict import Status, Verdict
 
 # A weight of zero would tie two ranks, and so would one that rounds away beside the others.
 _MIN_WEIGHT = 1e-4
 _MAX_WEIGHT = 100.0
+_KEVIN_CORRECT = 0.3
 
 
 class RewardSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    reward: str = Field(
+        "default",
+        description="The recipe: `default`, `kevin`, `roofline`, `fast_p`, or your own function as `module:function`.",
+    )
+    partial_credit: bool = Field(True, description="Under `default` and `roofline`, pay for attempts that fail.")
+    length_penalty: float = Field(
+        0.0, ge=0, le=_MAX_WEIGHT, description="Taken off a completion of `max_token_length`, and in proportion below."
+    )
+    fast_p_threshold: float = Field(1.0, ge=0, description="The speedup that the `fast_p` recipe pays for beating.")
     attempt_weight: float = Field(
         0.02, ge=_MIN_WEIGHT, le=_MAX_WEIGHT, description="Reward for an attempt at a kernel, even one that fails."
     )
@@ -34,19 +52,80 @@ class RewardSettings(BaseModel):
         0.5, ge=_MIN_WEIGHT, le=_MAX_WEIGHT, description="How far below zero tampering with the grading is put."
     )
 
+    @field_validator("reward")
+    @classmethod
+    def _recipe_name(cls, name: str) -> str:
+        """Only the form is checked, since reading a run's stored settings must not import what they name."""
+        name = name.strip()
+        if name.lower() in _RECIPES:
+            return name.lower()
+        if not re.fullmatch(r"\w+(\.\w+)*[:.]\w+(\.\w+)*", name):
+            raise ValueError(f"expected {', '.join(_RECIPES)}, or an import path such as my_rewards:shaped")
+        return name
 
-def reward(verdict: Verdict, settings: RewardSettings) -> float | None:
-    """From `-cheat_penalty` up to the sum of the weights. None for `unscored`, which is not the model's doing."""
+
+def reward(verdict: Verdict, settings: RewardSettings, length_share: float = 0.0) -> float | None:
+    """None for `unscored`, which is not the model's doing. `length_share` is the part of the token limit used."""
     if verdict.status is Status.UNSCORED:
         return None
+    return recipe(settings.reward)(verdict, settings) - settings.length_penalty * min(1, length_share)
+
+
+@functools.cache
+def recipe(name: str) -> Callable[[Verdict, RewardSettings], float]:
+    """Raises InputError for a function that cannot be imported, so call it before the work begins."""
+    if name in _RECIPES:
+        return _RECIPES[name]
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:  # importing runs the user's code
+        raise InputError(f"env.reward: cannot import {name}: {error!r}. Is its folder on $PYTHONPATH?") from None
+    if not callable(function):
+        raise InputError(f"env.reward: {name} is not a function.")
+
+    def checked(verdict: Verdict, settings: RewardSettings) -> float:
+        try:
+            value = function(verdict)
+        except Exception as error:
+            raise InputError(f"env.reward: {name} raised {error!r} on a `{verdict.status}` verdict.") from error
+        if not isinstance(value, Real) or not math.isfinite(value):  # one NaN loses the trainer's whole batch
+            raise InputError(
+                f"env.reward: {name} gave {value!r} for a `{verdict.status}` verdict, not a finite number."
+            )
+        return float(value)
+
+    return checked
+
+
+def _default(verdict: Verdict, settings: RewardSettings) -> float:
+    # A logistic curve in log(speedup): steepest at the baseline, and no outlier swamps its group.
+    speedup = verdict.speedup or 0
+    return _ladder(verdict, settings, speedup / (1 + speedup))
+
+
+def _roofline(verdict: Verdict, settings: RewardSettings) -> float:
+    return _ladder(verdict, settings, min(1, (verdict.limit_ms or 0) / (verdict.kernel_ms or 1)))
+
+
+def _kevin(verdict: Verdict, settings: RewardSettings) -> float:
+    return 0.0 if verdict.speedup is None else _KEVIN_CORRECT + verdict.speedup
+
+
+def _fast_p(verdict: Verdict, settings: RewardSettings) -> float:
+    return float((verdict.speedup or 0) > settings.fast_p_threshold)
+
+
+_RECIPES = {"default": _default, "kevin": _kevin, "roofline": _roofline, "fast_p": _fast_p}
+
+
+def _ladder(verdict: Verdict, settings: RewardSettings, speed: float) -> float:
+    """A sum of parts, each of which needs the one before it. `speed` is from 0 to 1."""
     if verdict.status is Status.CHEATED:
         return -settings.cheat_penalty
-    if verdict.speedup is not None:
-        # A logistic curve in log(speedup): steepest at the baseline, and no outlier swamps its group.
-        speed = verdict.speedup / (1 + verdict.speedup)
+    if verdict.status is Status.CORRECT:
         base = settings.attempt_weight + settings.compile_weight + settings.correctness_weight
         return base + settings.speedup_weight * speed
-    if not _attempted(verdict):
+    if not settings.partial_credit or not _attempted(verdict):
         return 0.0
     if verdict.status is Status.COMPILE_ERROR or not verdict.launched:
         return settings.attempt_weight

@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from kernelbench_env.errors import InputError
 from kernelbench_env.rewards import RewardSettings, reward
 from kernelbench_env.verdict import Status, Verdict
 
 DOCS = (Path(__file__).parents[1] / "docs/rewards.md").read_text()
 DEFAULTS = RewardSettings()
-KEYS = list(RewardSettings.model_fields)
+KEYS = [key for key in RewardSettings.model_fields if key.endswith("_weight") or key == "cheat_penalty"]
 CASES = {
     "any": [{"launched": False}, {"launched": True}],
     "not launched": [{"launched": False}],
@@ -24,7 +25,8 @@ def correct(speedup):
 
 
 def test_docs_give_the_default_reward_of_every_status():
-    rows = [row for row in re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", DOCS, re.MULTILINE) if row[0] not in KEYS]
+    table = DOCS.partition("## Default reward of every status")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", table, re.MULTILINE)
     assert {status for status, _, _ in rows} == set(Status)
     for status, case, documented in rows:
         if status == "correct":
@@ -36,7 +38,9 @@ def test_docs_give_the_default_reward_of_every_status():
 
 
 def test_docs_give_the_default_of_every_weight():
-    assert {key: float(re.search(rf"\| `{key}` \| ([\d.]+) \|", DOCS)[1]) for key in KEYS} == DEFAULTS.model_dump()
+    assert {key: float(re.search(rf"\| `{key}` \| ([\d.]+) \|", DOCS)[1]) for key in KEYS} == DEFAULTS.model_dump(
+        include=set(KEYS)
+    )
 
 
 def test_every_extreme_of_the_weights_keeps_the_order():
@@ -68,3 +72,61 @@ def test_any_speedup_is_bounded(speedup):
 def test_a_weight_that_breaks_the_order_is_refused(key, value):
     with pytest.raises(ValidationError, match=key):
         RewardSettings(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"reward": "Kevin"}, [0, 0, 1.3, 4.3]),
+        ({"reward": "roofline"}, [-0.5, 0.1, 0.3 + 0.7 / 2, 1]),
+        ({"reward": "fast_p"}, [0, 0, 0, 1]),
+        ({"reward": "fast_p", "fast_p_threshold": 0}, [0, 0, 1, 1]),
+        ({"partial_credit": False}, [-0.5, 0, 0.65, 0.86]),
+    ],
+)
+def test_recipes(settings, expected):
+    verdicts = [
+        Verdict(status=Status.CHEATED),
+        Verdict(status=Status.WRONG, launched=True),
+        Verdict(status=Status.CORRECT, speedup=1, kernel_ms=4, reference_ms=4, limit_ms=2),
+        Verdict(status=Status.CORRECT, speedup=4, kernel_ms=1, reference_ms=4, limit_ms=2),
+    ]
+    assert [reward(verdict, RewardSettings(**settings)) for verdict in verdicts] == pytest.approx(expected)
+    assert reward(Verdict(status=Status.UNSCORED), RewardSettings(**settings)) is None
+
+
+def test_the_length_penalty_grows_with_the_share_of_the_limit():
+    penalised = RewardSettings(length_penalty=0.2)
+    assert [reward(correct(1), penalised, share) for share in (0, 0.5, 3)] == pytest.approx([0.65, 0.55, 0.45])
+
+
+@pytest.fixture
+def own_rewards(tmp_path, monkeypatch):
+    lines = [
+        "double = lambda v: 2 * v.speedup",
+        "nan = lambda v: float('nan')",
+        "nothing = lambda v: None",
+        "seven = 7",
+    ]
+    (tmp_path / "own_rewards.py").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize("path", ["own_rewards:double", "own_rewards.double"])
+def test_a_function_is_found_by_import_path(own_rewards, path):
+    assert reward(correct(1.5), RewardSettings(reward=path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("missing", "cannot import"),
+        ("seven", "not a function"),
+        ("double", "raised TypeError"),
+        ("nan", "not a finite number"),
+        ("nothing", "not a finite number"),
+    ],
+)
+def test_a_broken_function_is_explained(own_rewards, name, message):
+    with pytest.raises(InputError, match=message):
+        reward(Verdict(status=Status.WRONG), RewardSettings(reward=f"own_rewards:{name}"))

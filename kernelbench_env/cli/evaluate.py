@@ -1,30 +1,49 @@
 """`evaluate`: correctness and fast_p on the held-out problems."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 
 from rich.table import Column, Table
 
-from kernelbench_env.cli.terminal import progress_bar, show
+from kernelbench_env.cli.terminal import printable, show
 from kernelbench_env.errors import HostError
-from kernelbench_env.runs.evaluation import evaluation_metrics
+from kernelbench_env.rollout.progress import Progress
+from kernelbench_env.runs.records import Estimate
 from kernelbench_env.settings import Config
+from kernelbench_env.verdict import Status
 
 
 async def run(args: Namespace, config: Config) -> int:
-    from kernelbench_env.rollout.startup import open_run
+    from kernelbench_env.cli.reported import reported_run
 
-    async with open_run(config, "evaluate") as current:
-        current.fit_budget()
-        current.monitor.start_wandb()
-        with progress_bar("Problems", len(current.held_out.problems)) as advance:
-            evaluation = await current.evaluate(advance)
+    async with reported_run(config, "evaluate") as current:
+        earlier = current.folder.evaluated()
+        current.progress = Progress("problems", len({s.problem for s in earlier}), len(current.held_out.problems))
+        evaluation = await current.evaluate(earlier, current.progress)
 
     if evaluation.correctness is None:
         current.held_out.require_any()
         raise HostError(f"No sample could be scored. The records are in {current.folder.path}.")
-    table = Table("metric", Column("value", justify="right"))
-    for name, value in evaluation_metrics(evaluation).items():
-        table.add_row(name, f"{value:.3f}" if isinstance(value, float) else str(value))
-    show(table)
+    levels = evaluation.by_level if len(evaluation.by_level) > 1 else {}
+    show(_table({"all": evaluation.metrics} | {f"level {level}": figures for level, figures in levels.items()}))
+    if evaluation.by_turn:
+        show(_table({f"turn {turn}": figures for turn, figures in evaluation.by_turn.items()}))
+    print(
+        f"Problems: {evaluation.problems}, of which {len(evaluation.left_out)} left out. "
+        f"Samples: {evaluation.samples}, of which {evaluation.statuses.get(Status.UNSCORED, 0)} unscored."
+    )
+    for problem, reason in evaluation.left_out.items():
+        print(printable(f"  Left out {problem}: {reason}"))
     print(f"Saved to {current.folder.path / 'evaluations.jsonl'}")
     return 0
+
+
+def _table(columns: Mapping[str, Mapping[str, Estimate]]) -> Table:
+    table = Table("metric", *(Column(heading) for heading in columns), caption="[95% interval over problems]")
+    for name in dict.fromkeys(name for figures in columns.values() for name in figures):
+        table.add_row(name, *(_cell(figures[name]) if name in figures else "" for figures in columns.values()))
+    return table
+
+
+def _cell(estimate: Estimate) -> str:
+    return f"{estimate.value:.3f}" + ("" if estimate.low is None else f" [{estimate.low:.2f}, {estimate.high:.2f}]")

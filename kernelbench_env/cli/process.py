@@ -1,8 +1,9 @@
 """`process`: write scored groups to a folder."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
-from kernelbench_env.cli.terminal import progress_bar, show, verdict_table
+from kernelbench_env.cli.terminal import show, verdict_table
 from kernelbench_env.runs.records import Sample
 from kernelbench_env.settings import Config
 
@@ -10,32 +11,31 @@ _ROWS = 40
 
 
 async def run(args: Namespace, config: Config) -> int:
+    from kernelbench_env.cli.reported import reported_run
     from kernelbench_env.rollout.groups import Group
-    from kernelbench_env.rollout.offline import collect_groups, groups_wanted
-    from kernelbench_env.rollout.startup import EXAMPLES, open_run, replay_source
+    from kernelbench_env.rollout.offline import collect_groups
+    from kernelbench_env.rollout.startup import EXAMPLES, replay_source
 
     if "ensure_scores_are_not_same" not in config.env.model_fields_set:
         config.env.ensure_scores_are_not_same = False  # offline data has uses for a group without an advantage
 
     shown: list[Sample] = []
-    async with open_run(config, "process") as current:
-        current.fit_budget()
-        current.monitor.start_wandb()
-        with progress_bar("Groups", groups_wanted(current)) as advance:
 
-            def on_done(groups: list[Group]) -> None:
-                shown.extend(sample for group in groups for sample in group.samples)
-                del shown[_ROWS:]
-                advance()
+    def on_kept(groups: Sequence[Group]) -> None:
+        shown.extend(sample for group in groups for sample in group.samples)
+        del shown[_ROWS:]
 
-            await collect_groups(current, on_done)
+    async with reported_run(config, "process") as current:
+        await collect_groups(current, on_kept)
 
     total = current.monitor.total
-    table = verdict_table("problem", [(sample.problem, sample.verdict, sample.reward) for sample in shown], 100)
+    label = "{0.problem}, turn {0.turn}" if config.env.max_turns > 1 else "{0.problem}"
+    table = verdict_table("problem", [(label.format(sample), sample.verdict, sample.reward) for sample in shown], 100)
     if replay_source(config) == EXAMPLES:
         table.title = "Bundled example answers, scored on this machine"
     if len(shown) < total.statuses.total():
         table.caption = f"{len(shown)} of {total.statuses.total()} samples"
-    show(table)
+    if shown:
+        show(table)
     print(f"Wrote {total.kept} groups to {current.folder.path}")
     return 0

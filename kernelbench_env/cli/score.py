@@ -1,18 +1,23 @@
 """`score`: grade answer files against one problem."""
 
 import json
+import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kernelbench_env import scorers
 from kernelbench_env.cli.terminal import show, verdict_table
 from kernelbench_env.errors import HostError
+from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
-from kernelbench_env.rewards import reward
+from kernelbench_env.rewards import recipe, reward
 from kernelbench_env.settings import Config
+from kernelbench_env.settings.keys import hide_keys, redacted
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Status
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,10 +27,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 async def run(args: Namespace, config: Config) -> int:
+    hide_keys(config)
+    recipe(config.env.reward)
     completions = [read_text(Path(answer)) for answer in args.answers]
     problem = load_problem(args.problem, config.env.dataset)
     async with scorers.open_scorer(config.env.scoring()) as scorer:
         verdicts = await run_all(scorer.score(problem, completion) for completion in completions)
+        verdicts = [redacted(verdict, config) for verdict in verdicts]
+        if config.env.protocol == "strict" and any(verdict.status is Status.CORRECT for verdict in verdicts):
+            await _warn_if_unfit(scorer, problem)
 
     rows = [(answer, v, reward(v, config.env)) for answer, v in zip(args.answers, verdicts, strict=True)]
     if args.json:
@@ -37,3 +47,13 @@ async def run(args: Namespace, config: Config) -> int:
     if unscored := [f"{answer}: {v.feedback}" for answer, v, _ in rows if v.status is Status.UNSCORED]:
         raise HostError("Could not score " + "\n".join(unscored))
     return 0
+
+
+async def _warn_if_unfit(scorer: scorers.Scorer, problem: Problem) -> None:
+    try:
+        audit = await scorer.audit(problem)
+    except HostError as error:  # the verdicts still stand
+        logger.warning("%s could not be audited: %s", problem.id, error)
+        return
+    if not audit.trainable:
+        logger.warning("`correct` says little on %s, which training leaves out: %s", problem.id, audit.reason)

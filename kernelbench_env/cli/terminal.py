@@ -14,9 +14,9 @@ from rich.text import Text
 from kernelbench_env.settings.loading import SECTIONS
 from kernelbench_env.verdict import Status, Verdict
 
-_stderr = Console(stderr=True)
+stderr = Console(stderr=True)
 
-_STATUS_STYLES = {Status.CORRECT: "green", Status.CHEATED: "bold red", Status.UNSCORED: "yellow"}
+STATUS_STYLES = {Status.CORRECT: "green", Status.CHEATED: "bold red", Status.UNSCORED: "yellow"}
 _PIPED_WIDTH = 160
 
 
@@ -25,13 +25,13 @@ def printable(text: str) -> str:
 
 
 class _Handler(logging.Handler):
-    """Writes through the progress bar's console, so that lines appear above the bar."""
+    """Writes through the live view's console, so that lines appear above the view."""
 
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else ""
         level = f"{record.levelname.lower()}: " if style else ""
         clock = logging.Formatter().formatTime(record, "%H:%M:%S ")
-        _stderr.print(Text.assemble((clock, "dim"), (level + printable(self.format(record)), style)), soft_wrap=True)
+        stderr.print(Text.assemble((clock, "dim"), (level + printable(self.format(record)), style)), soft_wrap=True)
 
 
 def start_logging() -> None:
@@ -44,7 +44,7 @@ def start_logging() -> None:
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields the function that advances it."""
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=_stderr, redirect_stdout=False) as bar:
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda: bar.advance(task)
 
@@ -71,7 +71,7 @@ def verdict_table(heading: str, rows: Iterable[tuple[str, Verdict, float | None]
             feedback = " ".join(feedback.split())[:feedback_chars] + "..."
         table.add_row(
             Text(printable(label)),
-            Text(verdict.status, _STATUS_STYLES.get(verdict.status, "")),
+            Text(verdict.status, STATUS_STYLES.get(verdict.status, "")),
             "" if verdict.speedup is None else f"{verdict.speedup:.2f}x",
             "" if reward is None else f"{reward:.3f}",
             Text(printable(feedback)),

@@ -9,6 +9,7 @@ from kernelbench_env.verdict import Status, Verdict
 
 _PROSE_CHARS = 400
 _HOTSPOTS = 3
+_LEAST_SHARE = 0.01
 _NAME_CHARS = 80
 
 _HEADINGS = {
@@ -48,7 +49,8 @@ def next_conversation(
 
 def _performance(verdict: Verdict) -> list[str]:
     lines = [verdict.feedback.strip() or f"Correct, with a speedup of {verdict.speedup:.3g}."]
-    if costliest := sorted(verdict.hotspots, key=lambda hotspot: -hotspot.share)[:_HOTSPOTS]:
+    notable = [hotspot for hotspot in verdict.hotspots if hotspot.share >= _LEAST_SHARE]
+    if costliest := sorted(notable, key=lambda hotspot: -hotspot.share)[:_HOTSPOTS]:
         shares = ", ".join(f"{hotspot.name[:_NAME_CHARS]} ({hotspot.share:.0%})" for hotspot in costliest)
         lines.append(f"Where its time goes: {shares}.")
     if verdict.limit_ms and verdict.kernel_ms:

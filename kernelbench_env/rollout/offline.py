@@ -1,54 +1,75 @@
 """Collecting groups without a trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.problem import Problem
+from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.groups import Group
+from kernelbench_env.rollout.progress import Progress
 from kernelbench_env.rollout.run import Run
+from kernelbench_env.runs.records import DropCause
 from kernelbench_env.tasks import run_all
 
 _MAX_DROPS_IN_A_ROW = 50
 _GROUPS_PER_REPORT = 10
 
-
-def groups_wanted(run: Run) -> int:
-    steps = run.config.env.total_steps
-    return steps if steps > 0 else len(run.train.problems) - len(run.train.left_out)
+OnKept = Callable[[Sequence[Group]], None]
 
 
-async def collect_groups(run: Run, on_done: Callable[[list[Group]], None]) -> None:
-    """Writes `total_steps` groups, making up for those dropped; or, without that setting, tries each problem once."""
-    replace_dropped = run.config.env.total_steps > 0
+async def collect_groups(run: Run, on_kept: OnKept) -> None:
+    """Goes on from what the folder holds: to `total_steps` groups or, without that, once through the problems."""
     run.train.require_any()
-    # Drawn ahead of the audits, or a problem that is left out would let another be drawn twice.
-    waiting = iter([run.train.draw() for _ in range(groups_wanted(run))])
-    drops_in_a_row = 0
-
-    async def collect(problem: Problem) -> list[Group]:
-        nonlocal drops_in_a_row
-        groups = await run.collect(problem)
-        drops_in_a_row = 0 if groups else drops_in_a_row + (problem.id not in run.train.left_out)
-        if replace_dropped and drops_in_a_row >= _MAX_DROPS_IN_A_ROW:
-            raise HostError(f"{drops_in_a_row} groups in a row were dropped. {_causes(run)}")
-        return groups
-
-    async def work() -> None:
-        for problem in waiting:
-            groups = await collect(problem)
-            while replace_dropped and not groups:
-                groups = await collect(run.train.draw())
-            for group in groups:
-                run.settle(group)
-                if run.monitor.total.kept % _GROUPS_PER_REPORT == 0:
-                    run.report()
-            on_done(groups)
-
-    await run_all(work() for _ in range(run.workers))
+    await (_until_enough if run.config.env.total_steps > 0 else _one_pass)(run, on_kept)
     run.report()
     if not run.monitor.total.kept:
         run.train.require_any()
         raise HostError(f"Every group was dropped. {_causes(run)}")
+
+
+async def _one_pass(run: Run, on_kept: OnKept) -> None:
+    problems = shuffled(run.train.usable(), run.config.env.seed)
+    wanted = {problem.id: run.rollouts_per_pass(problem, run.config.env.group_size) for problem in problems}
+    waiting = [p for p in problems for _ in range(run.sampler.finished(p.id), wanted[p.id])]
+    total = sum(wanted.values())
+    run.progress = Progress("rollouts", total - len(waiting), total)
+    queue = iter(waiting)
+
+    async def work() -> None:
+        for problem in queue:
+            _settle(run, await run.collect(problem), on_kept)
+            run.progress.done += 1
+
+    await run_all(work() for _ in range(run.workers))
+
+
+async def _until_enough(run: Run, on_kept: OnKept) -> None:
+    env, total = run.config.env, run.monitor.total
+    run.progress = Progress("groups", total.kept, env.total_steps)
+    expected = drops_in_a_row = 0
+
+    async def work() -> None:
+        nonlocal expected, drops_in_a_row
+        while total.kept + expected < env.total_steps:
+            expected += env.max_turns
+            groups = await run.collect(run.draw())
+            expected -= env.max_turns
+            usable = [group for group in groups if group.data]
+            surplus = {group.outcome.turn for group in usable[env.total_steps - total.kept :]}
+            _settle(run, [g.dropped(DropCause.SURPLUS) if g.outcome.turn in surplus else g for g in groups], on_kept)
+            run.progress.done = total.kept
+            drops_in_a_row = 0 if usable else drops_in_a_row + len(groups)
+            if drops_in_a_row >= _MAX_DROPS_IN_A_ROW:
+                raise HostError(f"{drops_in_a_row} groups in a row were dropped. {_causes(run)}")
+
+    await run_all(work() for _ in range(run.workers))
+
+
+def _settle(run: Run, groups: Sequence[Group], on_kept: OnKept) -> None:
+    before = run.monitor.total.kept
+    run.settle(groups)
+    on_kept([group for group in groups if group.data])
+    if run.monitor.total.kept // _GROUPS_PER_REPORT > before // _GROUPS_PER_REPORT:
+        run.report()
 
 
 def _causes(run: Run) -> str:

@@ -13,6 +13,9 @@ class Prompt:
     tokens: list[int]
     opening: str = ""
     """A reasoning tag that the chat template opens for the model, so that the completion lacks it."""
+    turn: int = 1
+    episode: int = 0
+    """Counts the problem's episodes through the run, for a replay. The first of them, where several are sampled."""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems import shuffled
 from kernelbench_env.scorers import Scorer
 
 logger = logging.getLogger(__name__)
@@ -16,26 +15,15 @@ _REASONS_SHOWN = 5
 
 
 class ProblemPool:
-    def __init__(self, problems: Sequence[Problem], seed: int, auditor: Scorer | None) -> None:
+    def __init__(self, problems: Sequence[Problem], auditor: Scorer | None) -> None:
         self.problems = list(problems)
         self.left_out: dict[str, str] = {}
-        self._seed = seed
         self._auditor = auditor
-        self._epoch = 0
-        self._waiting: deque[Problem] = deque()
         self._audited: set[str] = set()
         self._audit_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def draw(self) -> Problem:
-        """Every problem once per epoch, in an order that the seed and the epoch fix."""
-        self.require_any()
-        while True:
-            if not self._waiting:
-                self._waiting.extend(shuffled(self.problems, self._seed * 1_000_003 + self._epoch))
-                self._epoch += 1
-            problem = self._waiting.popleft()
-            if problem.id not in self.left_out:
-                return problem
+    def usable(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.id not in self.left_out]
 
     async def admits(self, problem: Problem) -> bool:
         """Audits a problem when it is first drawn, so that a run does not begin by waiting for all of them."""

@@ -1,49 +1,82 @@
 """Saved completions in place of a model."""
 
-import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+from pydantic import BaseModel, ValidationError
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.resources import read_text
 from kernelbench_env.rollout.policy import Completion, Prompt, Sampling
 from kernelbench_env.rollout.tokenizer import ChatTokenizer
+from kernelbench_env.runs.records import Phase, Sample
+from kernelbench_env.runs.state import read_records
 
 
-class Saved(NamedTuple):
+class Saved(BaseModel):
+    """The part of a Sample that a replay needs. Without a rollout, it is an episode of its own."""
+
+    problem: str
     text: str
     cut_off: bool = False
+    rollout: str | None = None
+    episode: int = 0
+    turn: int = 1
+    phase: Phase = "train"
 
 
-def read_replay(path: Path) -> dict[str, list[Saved]]:
-    """Completions by problem id, from JSON lines with `problem` and `text`. A run's `samples.jsonl` is such a file."""
-    saved: dict[str, list[Saved]] = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: not valid JSON ({error})") from None
-        if not isinstance(record, dict) or not all(isinstance(record.get(key), str) for key in ("problem", "text")):
-            raise InputError(f'{path}, line {number}: expected {{"problem": "1/19", "text": "..."}}')
-        saved.setdefault(record["problem"], []).append(Saved(record["text"], bool(record.get("cut_off"))))
+Episodes = Mapping[str, Sequence[Sequence[Saved]]]
+"""By problem, each episode's turns."""
+
+
+def read_replay(path: Path, phase: Phase) -> Episodes:
+    """From a run folder, or from JSON lines with `problem` and `text`. Only `phase` is taken where there are both."""
+    path = path / "samples.jsonl" if path.is_dir() else path
+    if path.name == "samples.jsonl" and path.with_name("run.json").is_file():
+        saved = [Saved.model_validate(sample, from_attributes=True) for sample, _ in read_records(path, Sample)]
+    else:
+        saved = list(_lines(path))
     if not saved:
         raise InputError(f"{path} holds no completions")
-    return saved
+    return as_episodes([completion for completion in saved if completion.phase == phase] or saved)
+
+
+def as_episodes(saved: Iterable[Saved]) -> Episodes:
+    rollouts: defaultdict[tuple[str, str | int], list[Saved]] = defaultdict(list)
+    for number, completion in enumerate(saved):
+        rollouts[completion.problem, completion.rollout or number].append(completion)
+    episodes = defaultdict(list)
+    # Rollouts that were interrupted go last, so that the others make the same groups again.
+    for rollout in sorted(rollouts.values(), key=lambda rollout: -len({part.episode for part in rollout})):
+        for episode in sorted({part.episode for part in rollout}):
+            turns = [part for part in rollout if part.episode == episode]
+            episodes[rollout[0].problem].append(sorted(turns, key=lambda part: part.turn))
+    return dict(episodes)
+
+
+def _lines(path: Path) -> Iterator[Saved]:
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        try:
+            if line.strip():
+                yield Saved.model_validate(json.loads(line))
+        except ValidationError:
+            raise InputError(f'{path}, line {number}: expected {{"problem": "1/19", "text": "..."}}') from None
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: not valid JSON ({error})") from None
 
 
 class Replay:
-    """Gives each problem's completions in order, and starts over when they run out."""
+    """Gives each problem's episodes in order, and starts over when they run out. A short one repeats its last turn."""
 
     context_tokens = None
 
-    def __init__(self, saved: Mapping[str, Sequence[Saved]], tokenizer: ChatTokenizer) -> None:
-        self._saved = {problem: itertools.cycle(completions) for problem, completions in saved.items()}
+    def __init__(self, episodes: Episodes, tokenizer: ChatTokenizer) -> None:
+        self._episodes = episodes
         self._tokenizer = tokenizer
 
     async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:
-        chosen = itertools.islice(self._saved[prompt.problem_id], count)
-        return [self._tokenizer.from_text(prompt, text, cut_off) for text, cut_off in chosen]
+        episodes = self._episodes[prompt.problem_id]
+        chosen = [episodes[(prompt.episode + n) % len(episodes)][: prompt.turn][-1] for n in range(count)]
+        return [self._tokenizer.from_text(prompt, saved.text, saved.cut_off) for saved in chosen]

@@ -1,7 +1,7 @@
 """A run in progress, whichever command drives it.
 
-Every sample is recorded when it is scored. Every training group that is begun ends in exactly one Outcome: `collect`
-records those that it drops, and its caller passes the others to `settle` once it has delivered them.
+Every sample is recorded when it is scored. Every training rollout that is begun ends in Outcomes, one for each group:
+`collect` records that of a cancelled rollout, and its caller passes all others to `settle` once it has delivered them.
 """
 
 import asyncio
@@ -10,28 +10,29 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from kernelbench_env import rewards
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
-from kernelbench_env.rollout.groups import Attempt, Group, make_group
-from kernelbench_env.rollout.policy import Completion, Policy, Prompt, Sampling, SamplingError
+from kernelbench_env.rollout.context import Context
+from kernelbench_env.rollout.episodes import Player, Rollout
+from kernelbench_env.rollout.groups import Group, make_groups
+from kernelbench_env.rollout.policy import Policy, SamplingError
 from kernelbench_env.rollout.pool import ProblemPool
-from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.rollout.tokenizer import ChatTokenizer
+from kernelbench_env.rollout.progress import Progress
+from kernelbench_env.rollout.sampler import Sampler
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
-from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Phase, Sample
+from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.tasks import run_all
 
 logger = logging.getLogger(__name__)
 
-_MAX_REFUSALS_IN_A_ROW = 20
 _SCORING_ATTEMPTS = 2
 
 
@@ -40,45 +41,53 @@ class Run:
     config: Config
     scorer: Scorer
     policy: Policy
-    tokenizer: ChatTokenizer
-    prompts: Prompts
+    context: Context
     train: ProblemPool
     held_out: ProblemPool
+    sampler: Sampler
     folder: RunFolder
     monitor: Monitor
+    saved_episodes: Mapping[str, int]
+    """By problem, how many episodes a replay holds."""
     step: int = 0
-    sequence_limit: int | None = None
-    """The longest sequence that the trainer takes."""
+    progress: Progress = field(default_factory=lambda: Progress("steps"))
     group_seconds: float = math.inf
     """The age at which a cancelled group counts as timed out."""
-    _refusals: int = 0
+
+    def __post_init__(self) -> None:
+        self._player = Player(self.config, self.context, self.policy, self.scorer, self._record)
 
     @property
     def workers(self) -> int:
-        """Groups at a time."""
+        """Rollouts at a time."""
         env = self.config.env
         return (
             env.max_num_workers if env.max_num_workers > 0 else env.max_num_workers_per_node * len(self.config.servers)
         )
 
     def worst_group_seconds(self) -> float:
-        """One slow request, then every sample in flight using up its deadlines, with its retry, ahead of this group."""
+        """At each turn one slow request, then every sample in flight using up its deadlines, with its retry."""
         env = self.config.env
         samples = self.workers * env.group_size
         builders = env.build_workers or max(1, len(os.sched_getaffinity(0)) - 2 * self.scorer.device.count)
         building = math.ceil(samples / builders) * env.build_timeout
         running = math.ceil(samples / self.scorer.device.count) * env.run_timeout
-        return max(server.timeout for server in self.config.servers) + _SCORING_ATTEMPTS * (building + running)
+        request = max(server.timeout for server in self.config.servers)
+        return env.max_turns * (request + _SCORING_ATTEMPTS * (building + running))
+
+    def rollouts_per_pass(self, problem: Problem, episodes: int) -> int:
+        """One, or as many as it takes to replay all that was saved."""
+        return math.ceil(self.saved_episodes.get(problem.id, 1) / episodes)
 
     def fit_budget(self) -> None:
         """Says how much room the limits leave for completions, and leaves out the problems that have none."""
-        limit, owner = self._limit()
+        limit, owner = self.context.limit()
         if limit is None:
             return
         rooms = []
         for pool in (self.train, self.held_out):
-            for problem in pool.problems:
-                length = len(self._prompt(problem).tokens)
+            for problem in pool.usable():
+                length = len(self.context.first(problem).tokens)
                 if length < limit:
                     rooms.append(limit - length)
                 else:
@@ -90,58 +99,70 @@ class Run:
                 f"more completions will be cut off. Raise {owner} to {limit - min(rooms) + wanted + 1}."
             )
 
-    async def collect(self, problem: Problem) -> list[Group]:
-        """The groups to train on from one rollout of the problem. Empty if it is left out or they are dropped."""
-        started, rollout = time.monotonic(), uuid.uuid4().hex
-        env = self.config.env
+    def draw(self) -> Problem:
+        self.train.require_any()
+        return self.sampler.draw(self.train.usable())
 
-        def lost(cause: DropCause) -> Group:
-            return Group(Outcome(rollout=rollout, problem=problem.id, dropped=cause))
+    async def collect(self, problem: Problem) -> list[Group]:
+        """The groups of one rollout of the problem, the dropped ones among them. Empty if it is left out."""
+        started, env = time.monotonic(), self.config.env
+        draw = self.sampler.number(problem.id)
+        rollout = Rollout(uuid.uuid4().hex, problem, draw, "train", self.step, env.group_size, env.temperature)
+
+        def lost(cause: DropCause) -> list[Group]:
+            return [Group(Outcome(rollout=rollout.id, problem=problem.id, draw=draw, dropped=cause))]
 
         try:
             if not await self.train.admits(problem):
                 return []
-            attempts = await self._attempts(problem, rollout, "train", env.group_size, env.temperature)
+            episodes = await self._player.play(rollout)
         except asyncio.CancelledError:
             late = time.monotonic() - started >= self.group_seconds - 1  # Atropos's clock starts a moment earlier
-            self.settle(lost(DropCause.TIMED_OUT if late else DropCause.CANCELLED))
+            with suppress(HostError):  # the folder fails every later write too, so this is not missed
+                self.settle(lost(DropCause.TIMED_OUT if late else DropCause.CANCELLED))
             raise
         except SamplingError:
-            self.settle(lost(DropCause.SERVER_ERROR))
-            return []
-        group = make_group(attempts, env, self.sequence_limit)
-        if group.outcome.dropped:
-            self.settle(group)
-            return []
-        return [group]
+            return lost(DropCause.SERVER_ERROR)
+        return make_groups(episodes, draw, env, self.context.trainer_tokens)
 
-    def settle(self, group: Group) -> None:
-        if group.data:
-            self.folder.add_group(group.outcome, group.data)
-        self.folder.add_outcome(group.outcome)
-        self.monitor.add_group(group.outcome, group.samples)
+    def settle(self, groups: Sequence[Group]) -> None:
+        self.folder.add_groups([(group.outcome, group.data) for group in groups])
+        for group in groups:
+            self.sampler.learn(group.outcome)
+            self.monitor.add_group(group.outcome, group.samples)
 
     def report(self, extra: dict[str, float] | None = None) -> None:
         metrics = {f"scorer/{name}": value for name, value in self.scorer.metrics().items()}
-        self.monitor.report(self.step, {**metrics, "problems/left_out": len(self.train.left_out), **(extra or {})})
+        metrics["problems/left_out"] = len(self.train.left_out)
+        if self.config.env.curriculum and (weights := [self.sampler.weight(p.id) for p in self.train.usable()]):
+            metrics["problems/mean_weight"] = sum(weights) / len(weights)
+        self.monitor.report(self.step, metrics | (extra or {}))
 
-    async def evaluate(self, on_problem: Callable[[], None] = lambda: None) -> Evaluation:
+    async def evaluate(self, earlier: Sequence[Sample] = (), progress: Progress | None = None) -> Evaluation:
+        """One pass over the held-out problems. `earlier` has the whole rollouts of a pass that was interrupted."""
         env, step = self.config.env, self.step
-        count = env.eval_samples or env.group_size
         temperature = env.temperature if env.eval_temperature is None else env.eval_temperature
-        samples: list[Sample] = []
+        samples = list(earlier)
         refused: dict[str, str] = {}
         waiting = iter(self.held_out.problems)
 
+        async def play(problem: Problem) -> None:
+            done = len({sample.rollout for sample in earlier if sample.problem == problem.id})
+            for draw in range(done, self.rollouts_per_pass(problem, env.eval_episodes)):
+                if await self.held_out.admits(problem):
+                    rollout = Rollout(uuid.uuid4().hex, problem, draw, "eval", step, env.eval_episodes, temperature)
+                    episodes = await self._player.play(rollout)
+                    samples.extend(attempt.sample for episode in episodes for attempt in episode)
+
         async def work() -> None:
             for problem in waiting:
+                resumed = any(sample.problem == problem.id for sample in earlier)
                 try:
-                    if await self.held_out.admits(problem):
-                        attempts = await self._attempts(problem, uuid.uuid4().hex, "eval", count, temperature)
-                        samples.extend(attempt.sample for attempt in attempts)
+                    await play(problem)
                 except SamplingError as error:
                     refused[problem.id] = f"the inference server failed: {error}"
-                on_problem()
+                if progress and not resumed:
+                    progress.done += 1
 
         await run_all(work() for _ in range(env.max_eval_workers))
         evaluation = summarize(samples, self.held_out.left_out | refused, step)
@@ -149,64 +170,6 @@ class Run:
         self.monitor.report_evaluation(evaluation)
         return evaluation
 
-    def _limit(self) -> tuple[int | None, str]:
-        context = self.policy.context_tokens
-        if self.sequence_limit and not (context and context < self.sequence_limit):
-            return self.sequence_limit, "the trainer's sequence limit"
-        return context, "the inference server's context"
-
-    def _prompt(self, problem: Problem) -> Prompt:
-        messages = self.prompts.messages(problem)
-        env = self.config.env
-        if env.thinking_mode and env.custom_thinking_prompt:
-            system = [env.custom_thinking_prompt, *(m["content"] for m in messages if m["role"] == "system")]
-            others = [message for message in messages if message["role"] != "system"]
-            messages = [{"role": "system", "content": "\n\n".join(system)}, *others]
-        return self.tokenizer.prompt(problem.id, messages)
-
-    async def _sample(self, prompt: Prompt, count: int, temperature: float) -> list[Completion]:
-        limit, _ = self._limit()
-        budget = self.config.env.max_token_length
-        budget = min(budget, limit - len(prompt.tokens)) if limit else budget
-        try:
-            completions = await self.policy.sample(prompt, count, Sampling(budget, temperature, self.config.env.top_p))
-        except SamplingError as error:
-            logger.warning("The inference server failed on %s: %s", prompt.problem_id, error)
-            self._refusals += 1
-            if self._refusals >= _MAX_REFUSALS_IN_A_ROW:
-                raise HostError(f"The inference server failed {self._refusals} groups in a row: {error}") from None
-            raise
-        self._refusals = 0
-        return completions
-
-    async def _attempts(
-        self, problem: Problem, rollout: str, phase: Phase, count: int, temperature: float
-    ) -> list[Attempt]:
-        step, prompt = self.step, self._prompt(problem)
-
-        async def attempt(episode: int, completion: Completion) -> Attempt:
-            verdict = await self.scorer.score(problem, completion.text)
-            sample = Sample(
-                rollout=rollout,
-                episode=episode,
-                phase=phase,
-                step=step,
-                problem=problem.id,
-                problem_name=problem.name,
-                problem_digest=problem.digest,
-                level=problem.level,
-                messages=prompt.messages,
-                text=completion.text,
-                prompt_tokens=len(prompt.tokens),
-                completion_tokens=len(completion.tokens),
-                cut_off=completion.cut_off,
-                verdict=verdict,
-                reward=rewards.reward(verdict, self.config.env),
-            )
-            self.folder.add_sample(sample)
-            if phase == "train":
-                self.monitor.add_sample(sample)
-            return Attempt(prompt, completion, sample)
-
-        completions = await self._sample(prompt, count, temperature)
-        return await run_all(attempt(episode, completion) for episode, completion in enumerate(completions))
+    def _record(self, sample: Sample) -> None:
+        self.folder.add_sample(sample)
+        self.monitor.add_sample(sample)

@@ -11,16 +11,20 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.examples import example_answers
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems, split_problems
+from kernelbench_env.rewards import recipe
+from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.policy import Policy
 from kernelbench_env.rollout.pool import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.rollout.replay import Replay, Saved, read_replay
+from kernelbench_env.rollout.replay import Episodes, Replay, Saved, as_episodes, read_replay
 from kernelbench_env.rollout.run import Run
+from kernelbench_env.rollout.sampler import Sampler
 from kernelbench_env.rollout.server import InferenceServer, ServerPool
 from kernelbench_env.rollout.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.settings import Config
+from kernelbench_env.settings.keys import hide_keys
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +42,14 @@ def replay_source(config: Config) -> str | None:
 async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
     env = config.env
     replay = replay_source(config)
-    saved = read_replay(Path(replay).expanduser()) if replay and replay != EXAMPLES else {}
+    hide_keys(config)
+    recipe(env.reward)
+    saved = _saved(config, replay, command) if replay and replay != EXAMPLES else {}
     problems = load_problems(env.problems, env.dataset)
     policy: Policy
 
     async with AsyncExitStack() as stack:
+        folder = stack.enter_context(RunFolder(config, command))
         if replay:
             model = f"replay of {replay}"
             tokenizer = await _tokenizer(config, config.servers[0].model_name or BYTES)
@@ -58,7 +65,8 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         train: Sequence[Problem]
         held_out: Sequence[Problem]
         if replay == EXAMPLES:
-            saved = {key: list(map(Saved, texts)) for key, texts in example_answers(device.language).items()}
+            answers = example_answers(device.language).items()
+            saved = as_episodes(Saved(problem=problem, text=text) for problem, texts in answers for text in texts)
             logger.info("Replaying bundled example answers: no model wrote them in this run. The scoring is real.")
         if replay:
             policy = Replay(saved, tokenizer)
@@ -73,17 +81,31 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             config=config,
             scorer=scorer,
             policy=policy,
-            tokenizer=tokenizer,
-            prompts=Prompts(env.scoring(), device, env.prompts),
-            train=ProblemPool(train, env.seed, auditor),
-            held_out=ProblemPool(held_out, env.seed, auditor),
-            folder=RunFolder(config, command),
+            context=Context(env, Prompts(env.scoring(), device, env.prompts), tokenizer, policy.context_tokens),
+            train=ProblemPool(train, auditor),
+            held_out=ProblemPool(held_out, auditor),
+            sampler=Sampler(env.seed, env.curriculum_floor if env.curriculum else 1),
+            folder=folder,
             monitor=Monitor(config),
+            saved_episodes={problem: len(episodes) for problem, episodes in saved.items()},
         )
         stack.callback(run.monitor.close)
         run.folder.begin(device, model, tokenizer.name)
         logger.info("Recording to %s", run.folder.path)
+        if earlier := folder.earlier:
+            logger.info("Resuming after %d samples and %d kept groups.", earlier.samples, earlier.tally.kept)
+            run.monitor.resume(earlier)
+            for outcome in earlier.outcomes:
+                run.sampler.learn(outcome)
         yield run
+
+
+def _saved(config: Config, replay: str, command: str) -> Episodes:
+    saved = read_replay(Path(replay).expanduser(), "eval" if command == "evaluate" else "train")
+    turns = max(len(episode) for episodes in saved.values() for episode in episodes)
+    if turns > config.env.max_turns:
+        logger.warning("The saved episodes have up to %d turns. Pass --env.max_turns %d to replay all.", turns, turns)
+    return saved
 
 
 async def _tokenizer(config: Config, default: str) -> ChatTokenizer:

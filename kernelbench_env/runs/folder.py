@@ -1,81 +1,160 @@
-"""The run folder. Records are appended a whole line at a time, so a killed run loses at most the line in hand."""
+"""Writes the run folder. Records are only appended, so a killed run loses at most the write in hand."""
 
 import json
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import filelock
 import yaml
 
 from kernelbench_env import __version__
-from kernelbench_env.errors import HostError
+from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
+from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import DeviceInfo
 
+# Records that were made under other values of these would not belong together.
+_FIXED = (
+    *("problems", "eval_fraction", "replay", "tokenizer_name", "group_size", "max_turns"),
+    *("language", "protocol", "precision", "baseline", "turn_credit", "turn_discount", "tie_errors"),
+    *RewardSettings.model_fields,
+)
+_FIXED_IN_EVALUATE = ("eval_samples", "eval_temperature", "temperature", "top_p", "max_token_length")
+_ELSEWHERE = "Choose another --env.run_dir."
+
 
 class RunFolder:
+    """A context manager, which holds the folder against other runs."""
+
     def __init__(self, config: Config, command: str) -> None:
         self._config = config
         self._command = command
         new_name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self.path = config.env.run_dir or Path("runs", new_name)
+        self.earlier: RunState | None = None
+        self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        self._failure: HostError | None = None
+
+    def __enter__(self) -> Self:
+        if self.path.is_dir():  # a new folder waits for `begin`, so that a failed start leaves none behind
+            self._claim()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._lock.release()
 
     def begin(self, device: DeviceInfo, model: str, tokenizer: str) -> None:
+        if not self._lock.is_locked:
+            self._claim()
+        # Under `serve` the model changes by design. Elsewhere, another's samples would pass for this one's.
+        if self.earlier and self._command != "serve" and self.earlier.model != model:
+            raise InputError(f"{self.path} holds samples of {self.earlier.model}, not of {model}. {_ELSEWHERE}")
+        for name, length in (self.earlier.unfinished if self.earlier else {}).items():
+            with self._writing(self.path / name):
+                os.truncate(self.path / name, length)
         run = {
             "format": 1,
-            "time": time.time(),
+            "time": self.earlier.started if self.earlier else time.time(),
             "version": __version__,
             "command": self._command,
             "model": model,
             "tokenizer": tokenizer,
             "device": device.model_dump(mode="json"),
         }
-        _replace(self.path / "run.json", json.dumps(run, indent=2) + "\n")
-        _replace(self.path / "settings.yaml", yaml.safe_dump(self._config.without_secrets(), sort_keys=False))
+        self._replace(self.path / "settings.yaml", yaml.safe_dump(self._config.without_secrets(), sort_keys=False))
+        self._replace(self.path / "run.json", json.dumps(run, indent=2) + "\n")  # last: it marks the folder as a run
+
+    def evaluated(self) -> list[Sample]:
+        """The samples of the evaluation rollouts in which every episode came to its end."""
+        samples = [sample for sample, _ in read_records(self.path / "samples.jsonl", Sample) if sample.phase == "eval"]
+        ended = Counter(sample.rollout for sample in samples if sample.final)
+        return [sample for sample in samples if ended[sample.rollout] == self._config.env.eval_episodes]
 
     def add_sample(self, sample: Sample) -> None:
-        _append(self.path / "samples.jsonl", sample.model_dump_json())
+        self._append(self.path / "samples.jsonl", [sample.model_dump_json()])
 
-    def add_outcome(self, outcome: Outcome) -> None:
-        _append(self.path / "outcomes.jsonl", outcome.model_dump_json())
-
-    def add_group(self, outcome: Outcome, data: Mapping[str, Any]) -> None:
-        """Under `serve` the tokens go to the trainer, and are kept only where the settings ask."""
-        paths = {self.path / "groups.jsonl"} if self._command == "process" else set()
-        if extra := self._config.env.data_path_to_save_groups:
-            paths.add(extra)
-        for path in {path.resolve() for path in paths}:
-            header = outcome.model_dump(include={"format", "rollout", "turn", "problem"})
-            _append(path, json.dumps({**header, **data}, separators=(",", ":")))
+    def add_groups(self, groups: Sequence[tuple[Outcome, Mapping[str, Any]]]) -> None:
+        """One rollout's groups. `serve` sends the tokens to the trainer, and keeps them only if asked."""
+        own = self.path / "groups.jsonl" if self._command == "process" else None
+        extra = self._config.env.data_path_to_save_groups
+        header = {"format", "rollout", "turn", "problem"}
+        lines = [
+            json.dumps({**outcome.model_dump(include=header), **data}, separators=(",", ":"))
+            for outcome, data in groups
+            if data and (own or extra)
+        ]
+        if own:
+            self._append(own, lines)
+        self._append(self.path / "outcomes.jsonl", (outcome.model_dump_json() for outcome, _ in groups))
+        if extra and not (own and own.resolve() == extra.resolve()):
+            self._append(extra, lines)
 
     def add_evaluation(self, evaluation: Evaluation) -> None:
-        _append(self.path / "evaluations.jsonl", evaluation.model_dump_json())
+        last = self.earlier.evaluations[-1:] if self.earlier else []
+        if not any(known.model_copy(update={"time": evaluation.time}) == evaluation for known in last):
+            self._append(self.path / "evaluations.jsonl", [evaluation.model_dump_json()])
         if folder := self._config.env.data_dir_to_save_evals:
-            _replace(folder / "metrics.json", evaluation.model_dump_json(indent=2) + "\n")
+            self._replace(folder / "metrics.json", evaluation.model_dump_json(indent=2) + "\n")
 
+    def _claim(self) -> None:
+        with self._writing(self.path / ".lock"):
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise HostError(
+                    f"Another run is using {self.path}. Stop it, or choose another --env.run_dir."
+                ) from None
+        if (self.path / "run.json").exists():
+            self.earlier = load_state(self.path)
+            self._require_same_run(self.earlier)
+        elif any((self.path / f"{name}.jsonl").is_file() for name in ("samples", "outcomes", "groups")):
+            raise InputError(f"{self.path} holds records but no run.json. {_ELSEWHERE}")
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise HostError(f"Cannot write {path}: {error.strerror}") from error
+    def _require_same_run(self, earlier: RunState) -> None:
+        if earlier.command != self._command:
+            raise InputError(f"{self.path} holds a run of `{earlier.command}`, not of `{self._command}`. {_ELSEWHERE}")
+        now = self._config.without_secrets()["env"]
+        keys = _FIXED + (_FIXED_IN_EVALUATE if self._command == "evaluate" else ())
+        before = {key: earlier.settings.get(key, now[key]) for key in keys}
+        if changes := [
+            f"  env.{key} was {old}, and is now {now[key]}" for key, old in before.items() if old != now[key]
+        ]:
+            raise InputError(
+                "\n".join([f"The run in {self.path} cannot go on under other settings:", *changes, _ELSEWHERE])
+            )
 
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        """After one failure nothing more is written, so that whatever it tore stays at the end of its file."""
+        if self._failure:
+            raise self._failure
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            self._failure = HostError(
+                f"Cannot write {path}: {error.strerror}. Once that is mended, the same command with "
+                f"--env.run_dir {self.path} goes on from what is recorded."
+            )
+            raise self._failure from error
 
-def _append(path: Path, line: str) -> None:
-    with _writing(path), path.open("a+b") as file:
-        torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write((b"\n" if torn else b"") + line.encode() + b"\n")
+    def _append(self, path: Path, lines: Iterable[str]) -> None:
+        if data := "".join(f"{line}\n" for line in lines).encode():
+            with self._writing(path), path.open("a+b") as file:
+                # Resuming trims the folder's own files, but not `data_path_to_save_groups`.
+                torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+                file.write((b"\n" if torn else b"") + data)
 
-
-def _replace(path: Path, text: str) -> None:
-    with _writing(path):
-        draft = path.with_name(f".{path.name}.tmp")
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+    def _replace(self, path: Path, text: str) -> None:
+        with self._writing(path):
+            draft = path.with_name(f".{path.name}.tmp")
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)

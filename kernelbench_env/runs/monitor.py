@@ -3,6 +3,7 @@
 import logging
 import math
 import textwrap
+import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +12,17 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.runs.evaluation import evaluation_metrics
 from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
+from kernelbench_env.runs.starvation import Starvation
+from kernelbench_env.runs.state import RunState
 from kernelbench_env.settings import Config
 from kernelbench_env.submission import extract_code
+from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)
 
 _EXCERPT_LINES = 12
 _EXCERPT_CHARS = 800
+_PACE_SECONDS = 300
 
 
 class Monitor:
@@ -27,6 +32,21 @@ class Monitor:
         self._recent = Tally()
         self._shown: deque[Sample] = deque(maxlen=config.env.num_rollouts_to_keep)
         self._wandb: Any = None
+        self._starvation = Starvation(config.env)
+        self._started = time.monotonic()
+        self._scored_at: deque[float] = deque(maxlen=100_000)
+        self.statuses: Counter[Status] = Counter()
+        """Of all samples, where `total` leaves out those of evaluations."""
+
+    def resume(self, earlier: RunState) -> None:
+        self.total, self.statuses = earlier.tally, earlier.statuses
+
+    def verdicts_per_minute(self) -> float:
+        """Over the last few minutes."""
+        now = time.monotonic()
+        while self._scored_at and self._scored_at[0] < now - _PACE_SECONDS:
+            self._scored_at.popleft()
+        return 60 * len(self._scored_at) / min(_PACE_SECONDS, max(1, now - self._started))
 
     def start_wandb(self, project: str | None = None, group: str | None = None) -> None:
         if not self._config.env.use_wandb:
@@ -51,8 +71,11 @@ class Monitor:
             self._wandb.finish()
 
     def add_sample(self, sample: Sample) -> None:
-        self.total.add_sample(sample)
-        self._recent.add_sample(sample)
+        self.statuses[sample.verdict.status] += 1
+        self._scored_at.append(time.monotonic())
+        if sample.phase == "train":
+            self.total.add_sample(sample)
+            self._recent.add_sample(sample)
 
     def add_group(self, outcome: Outcome, samples: Sequence[Sample]) -> None:
         self.total.add_outcome(outcome)
@@ -63,7 +86,10 @@ class Monitor:
             parts.append(f"best {best:.2f}x")
         if outcome.dropped:
             parts.append(f"dropped ({outcome.dropped})")
-        logger.info("%s: %s", outcome.problem, ", ".join(parts))
+        turn = f", turn {outcome.turn}" if samples and self._config.env.max_turns > 1 else ""
+        logger.info("%s%s: %s", outcome.problem, turn, ", ".join(parts))
+        if warning := self._starvation.warning(outcome, samples):
+            logger.warning("%s", warning)
 
     def report(self, step: int, extra: Mapping[str, float]) -> None:
         """Sample figures cover the time since the last report; group counts cover the whole run."""
@@ -84,6 +110,9 @@ class Monitor:
         metrics = evaluation_metrics(evaluation)
         logger.info("Evaluation at step %d: %s", evaluation.step, _line(metrics))
         if self._wandb:
+            for kind, parts in (("level", evaluation.by_level), ("turn", evaluation.by_turn)):
+                for part, figures in parts.items():
+                    metrics |= {f"{kind}_{part}/{name}": estimate.value for name, estimate in figures.items()}
             self._wandb.log({"step": evaluation.step, **_under("eval", metrics)})
 
 

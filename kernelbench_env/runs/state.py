@@ -5,6 +5,7 @@ that could fall out of step with them.
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
@@ -18,6 +19,7 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.resources import read_text
 from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample, Stored
+from kernelbench_env.verdict import Status
 
 R = TypeVar("R", bound=Stored)
 
@@ -32,6 +34,7 @@ class GroupLine(Stored):
 @dataclass(frozen=True)
 class RunState:
     command: str
+    model: str
     started: float
     settings: dict[str, Any]
     """The `env:` keys, as they were stored."""
@@ -39,6 +42,8 @@ class RunState:
     evaluations: list[Evaluation]
     tally: Tally
     """Of the training samples and the outcomes."""
+    statuses: Counter[Status]
+    """Of all samples, those of evaluations included."""
     samples: int
     unfinished: dict[str, int]
     """Files that end in a write that was cut short, each with the length in bytes to which resuming trims it."""
@@ -78,9 +83,10 @@ def load_state(run_dir: Path) -> RunState:
     if not isinstance(settings, dict):
         raise InputError(f"{run_dir / 'settings.yaml'} has no `env:` section.")
 
-    tally, samples, ends = Tally(), 0, {"samples.jsonl": 0}
+    tally, statuses, ends = Tally(), Counter[Status](), {"samples.jsonl": 0}
     for sample, end in read_records(run_dir / "samples.jsonl", Sample):
-        samples, ends["samples.jsonl"] = samples + 1, end
+        statuses[sample.verdict.status] += 1
+        ends["samples.jsonl"] = end
         if sample.phase == "train":
             tally.add_sample(sample)
 
@@ -95,12 +101,14 @@ def load_state(run_dir: Path) -> RunState:
 
     return RunState(
         command=run["command"],
+        model=str(run.get("model", "")),
         started=run["time"],
         settings=settings,
         outcomes=[outcome for outcome, _ in outcomes],
         evaluations=[evaluation for evaluation, _ in evaluations],
         tally=tally,
-        samples=samples,
+        statuses=statuses,
+        samples=statuses.total(),
         unfinished={
             n: end for n, end in ends.items() if (run_dir / n).is_file() and (run_dir / n).stat().st_size > end
         },

@@ -12,7 +12,7 @@ from kernelbench_env.settings.urls import checked_url
 
 
 class AtroposSettings(BaseModel):
-    group_size: int = Field(8, ge=1, description="Completions per group.")
+    group_size: int = Field(8, ge=1, description="Episodes per rollout, and so samples per group.")
     max_token_length: int = Field(
         8192, ge=1, description="The most new tokens per completion. Lowered to fit the trainer and the server."
     )
@@ -42,17 +42,18 @@ class AtroposSettings(BaseModel):
     min_batch_allocation: float | None = Field(
         None, ge=0, le=1, description="The least share of each batch that comes from this environment."
     )
-    max_num_workers: int = Field(-1, ge=-1, description="Groups at a time. -1 means `max_num_workers_per_node` each.")
-    max_num_workers_per_node: int = Field(8, ge=1, description="Groups at a time for each inference server.")
+    max_num_workers: int = Field(-1, ge=-1, description="Rollouts at a time. -1 means `max_num_workers_per_node` each.")
+    max_num_workers_per_node: int = Field(8, ge=1, description="Rollouts at a time for each inference server.")
     worker_timeout: float | None = Field(
         None,
-        description="Seconds before `serve` gives up on a group; -1 for never. By default, set from the deadlines.",
+        description="Seconds before `serve` gives up on a rollout; -1 for never. By default, set from the deadlines.",
     )
 
     steps_per_eval: int = Field(100, ge=-1, description="Trainer steps between evaluations. 0 switches them off.")
     max_eval_workers: int = Field(16, ge=1, description="Problems evaluated at a time.")
     eval_handling: Literal["STOP_TRAIN", "LIMIT_TRAIN", "NONE"] = Field(
-        "NONE", description="What evaluation does to rollouts in flight: `NONE`, `LIMIT_TRAIN` or `STOP_TRAIN`."
+        "NONE",
+        description="During an evaluation, `LIMIT_TRAIN` starts fewer rollouts, and `STOP_TRAIN` none.",
     )
     eval_limit_ratio: float = Field(0.5, ge=0, le=1, description="The share of workers that `LIMIT_TRAIN` keeps.")
 

@@ -1,9 +1,9 @@
 """The `env:` keys."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS
@@ -23,18 +23,48 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     )
     eval_fraction: float = Field(0.1, ge=0, lt=1, description="The share of the problems held out for evaluation.")
     seed: int = Field(0, description="Sets the order in which problems are drawn. The held-out split ignores it.")
+    curriculum: bool = Field(False, description="Draw problems by how often their groups gave a signal.")
+    curriculum_floor: float = Field(
+        0.1, ge=0.001, le=1, description="How often a problem without signal is drawn, beside one that always has it."
+    )
+    max_turns: int = Field(1, ge=1, description="Turns per episode. Each later turn sees earlier kernels and feedback.")
+    turn_credit: Literal["discounted", "best"] = Field(
+        "discounted",
+        description="A turn gets the `discounted` sum of its own and later rewards, or the episode's `best`.",
+    )
+    turn_discount: float = Field(0.4, ge=0, le=1, description="What a reward is worth to the turn before it.")
+    tie_errors: float = Field(
+        2.0, ge=0, description="Speeds within this many standard errors are tied in a group. 0 switches that off."
+    )
     prompts: Path | None = Field(None, description="A folder of templates that replace the bundled prompts.")
     temperature: float = Field(1.0, gt=0, description="Sampling temperature for training.")
     top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling. 1 switches it off.")
     eval_temperature: float | None = Field(None, ge=0, description="For evaluation. By default `temperature`.")
-    eval_samples: int | None = Field(None, ge=1, description="Completions per held-out problem. By default a group.")
+    eval_samples: int | None = Field(None, ge=1, description="Episodes per held-out problem. By default a group.")
     ignore_cut_off: bool = Field(False, description="Give zero advantage to completions that ran out of tokens.")
     replay: str | None = Field(
         None,
-        description="A JSONL file of completions to use in place of a server, "
+        description="A run folder or a JSONL file of completions to use in place of a server, "
         "or `examples` for the bundled ones, which give way to `openai.base_url`.",
     )
-    run_dir: Path | None = Field(None, description="The run's folder. By default a new one under `runs/`.")
+    run_dir: Path | None = Field(
+        None, description="The run's folder; an existing run is resumed. By default a new one under `runs/`."
+    )
+
+    @property
+    def eval_episodes(self) -> int:
+        return self.eval_samples or self.group_size
+
+    @model_validator(mode="after")
+    def _limit_is_measured(self) -> Self:
+        if self.reward == "roofline" and self.protocol != "strict":
+            raise ValueError("reward: roofline needs protocol: strict, which measures the device's limit")
+        return self
+
+    @field_validator("turn_credit", mode="before")
+    @classmethod
+    def _lower_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("problems", mode="before")
     @classmethod

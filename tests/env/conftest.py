@@ -5,6 +5,7 @@ import pytest
 
 from kernelbench_env import cli, scorers
 from kernelbench_env.rollout.tokenizer import byte_tokenizer
+from tests.support.atropos import AtroposApi
 from tests.support.commands import flags
 from tests.support.fake_scorer import FakeScorer
 from tests.support.inference import fake_vllm
@@ -37,6 +38,12 @@ def server():
             return stack.enter_context(prepared)
 
         yield start
+
+
+@pytest.fixture
+def api():
+    with AtroposApi() as api:
+        yield api
 
 
 @pytest.fixture

@@ -1,13 +1,21 @@
+import itertools
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from kernelbench_env import cli
+from kernelbench_env.verdict import Verdict
 from tests.support.atropos import AtroposApi
 from tests.support.commands import ROOT, flags, records
+from tests.support.fake_scorer import FakeScorer
+
+SECRET = "sk-do-not-print-0123"
 
 
 @pytest.fixture
@@ -74,3 +82,68 @@ def test_a_signal_stops_the_scoring_and_closes_the_scorer(server, settings, run_
     assert "closed with 0 calls running" in rest
     assert "Traceback" not in rest
     assert {outcome["dropped"] for outcome in records(run_dir / "outcomes.jsonl")} == {"cancelled"}
+    assert (run_dir / "report.html").is_file() == (name == "process")
+
+
+@pytest.mark.parametrize(
+    ("answer", "protocol", "warned"),
+    [("correct 2", "strict", True), ("wrong", "strict", False), ("correct 2", "kernelbench", False)],
+)
+def test_score_warns_of_correct_on_an_unfit_problem(fake_scorer, answer_files, capsys, answer, protocol, warned):
+    fake_scorer.untrainable = {"starter/relu"}
+    assert cli.main(["score", "starter/relu", *answer_files(answer), "--json", "--env.protocol", protocol]) == 0
+    out, err = capsys.readouterr()
+    assert ("its output is constant" in err) == warned
+    assert json.loads(out)["status"] == answer.split()[0]
+
+
+def test_a_key_given_as_a_flag_is_warned_of_and_wiped_from_the_command_line(answer_files):
+    arguments = ["score", "starter/relu", *answer_files("hang"), "--openai.api_key", SECRET]
+    command = [sys.executable, "-m", "tests.support.fake_scorer", *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = "".join(itertools.takewhile(lambda line: "hangs" not in line, process.stderr))
+            shown = psutil.Process(process.pid).cmdline()
+        finally:
+            process.kill()
+    assert "OPENAI_API_KEY" in said
+    assert shown[-2:] == ["--openai.api_key", "*" * len(SECRET)]
+
+
+def test_a_key_in_feedback_is_not_printed_stored_or_fed_back(
+    command, server, answer_files, run_dir, monkeypatch, capsys
+):
+    async def quoting(self, problem, completion):
+        return Verdict(status="runtime_error", feedback=f"saw {SECRET} and {SECRET[:14]}...")
+
+    monkeypatch.setattr(FakeScorer, "score", quoting)
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    _, out, err = command("process", server("wrong"), max_turns=2)
+    assert cli.main(["score", "starter/relu", *answer_files("wrong"), "--json"]) == 0
+    printed = capsys.readouterr().out
+    assert "saw ****" in printed
+    assert "saw ****" in records(run_dir / "samples.jsonl")[-1]["messages"][-1]["content"]
+    assert SECRET[:12] not in out + err + printed + "".join(path.read_text() for path in run_dir.iterdir())
+
+
+def test_piped_output_has_plain_progress_lines(command, server):
+    _, _, err = command("process", server("correct 2", "wrong"), total_steps=2)
+    assert "Progress: 2/2 groups | Verdicts: 8, " in err
+    assert "| Statuses: 4 correct, 4 wrong | Groups: 2 kept, 0% without signal | Devices: cpu idle" in err
+    assert "\x1b" not in err
+
+
+def test_a_terminal_gets_a_view_that_is_redrawn(server, settings):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "tests.support.fake_scorer", "process", *settings(server("wrong", "hang"))]
+    terminal = {"stderr": theirs, "env": os.environ | {"TERM": "xterm", "COLUMNS": "100", "NO_COLOR": "1"}}
+    with subprocess.Popen(command, cwd=ROOT, **terminal) as process, open(ours, "rb", buffering=0) as screen:
+        os.close(theirs)
+        shown = b""
+        try:
+            while shown.count(b"cpu busy") < 2 or b"2 wrong" not in shown:
+                shown += screen.read(4096)
+        finally:
+            process.kill()
+    assert b"0/1 rollouts" in shown
+    assert b"\x1b[1A" in shown  # the cursor goes up

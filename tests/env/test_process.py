@@ -91,7 +91,9 @@ def test_no_trainable_problem_is_an_error_under_strict(command, server, fake_sco
 def test_losing_the_last_device_stops_the_run_and_keeps_what_was_scored(command, server, fake_scorer, run_dir):
     status, _, err = command("process", server("wrong", "no_device", "hang", "hang"))
     assert status == 1
-    assert "closed with 0 calls running\nerror: No device is left in service." in err
+    assert "closed with 0 calls running" in err
+    assert err.endswith("error: No device is left in service.\n")
+    assert (run_dir / "report.html").is_file()
     assert [sample["text"] for sample in records(run_dir / "samples.jsonl")] == ["wrong"]
 
 
@@ -120,9 +122,9 @@ def test_a_bad_replay_file_is_explained(command, tmp_path, line, message):
     assert message in err
 
 
-def test_examples_are_called_examples_and_give_way_to_a_server(command, server):
+def test_examples_are_called_examples_and_give_way_to_a_server(command, server, tmp_path):
     assert "example answers" in command("process", replay="examples")[1]
-    assert "example answers" not in command("process", server("wrong"), replay="examples")[1]
+    assert "example answers" not in command("process", server("wrong"), replay="examples", run_dir=tmp_path / "b")[1]
 
 
 def test_a_run_folder_that_cannot_be_written_is_explained(command, server, run_dir):

@@ -1,7 +1,6 @@
 """`serve` against the real Atropos API."""
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -9,14 +8,8 @@ from kernelbench_env.env import KernelBenchEnv
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.settings import load_config, split_flags
 from kernelbench_env.verdict import Status, Verdict
-from tests.support.atropos import AtroposApi
 from tests.support.commands import records
-
-
-@pytest.fixture
-def api():
-    with AtroposApi() as api:
-        yield api
+from tests.support.serving import serving, until
 
 
 @pytest.fixture
@@ -26,24 +19,6 @@ def make_env(api, settings, fake_scorer):
         return KernelBenchEnv(config.env, config.servers)
 
     return make
-
-
-@asynccontextmanager
-async def serving(env):
-    """Yields a function that says whether it is still running."""
-    task = asyncio.create_task(env.env_manager())
-    try:
-        yield lambda: not task.done()
-    finally:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
-
-
-async def until(condition, alive):
-    while not condition():
-        assert alive()
-        await asyncio.sleep(0.05)
 
 
 async def test_batches_fit_the_trainer_and_evaluation_runs(api, make_env, server, fake_scorer, run_dir, caplog):
@@ -91,6 +66,52 @@ async def test_a_missing_api_is_explained(api, make_env, server):
     api.__exit__()
     with pytest.raises(HostError, match="run-api"):
         await make_env(server("wrong")).env_manager()
+
+
+async def test_serving_rides_out_restarts_and_resumes_its_sampler(api, make_env, server, run_dir, caplog):
+    def drawn():
+        outcomes = records(run_dir / "outcomes.jsonl")
+        return [outcome["problem"] for outcome in outcomes if outcome["dropped"] != "cancelled"]
+
+    api.register(batch_size=4)
+    inference = server("correct 2", "wrong")
+    slow = {"problems": "starter", "eval_fraction": 0, "max_num_workers": 1, "max_batches_offpolicy": 2}
+    async with serving(make_env(inference, **slow)) as alive:
+        await asyncio.to_thread(api.next_batch, alive)
+        api.__exit__()
+        inference.__exit__()
+        await until(lambda: "Waiting for the Atropos API" in caplog.text, alive)
+        api.__enter__()
+        await asyncio.to_thread(api.register, batch_size=8)
+        inference.__enter__()
+        assert len(await asyncio.to_thread(api.next_batch, alive)) == 2
+
+    before = len(drawn())
+    async with serving(make_env(inference, **slow)) as alive:
+        while len(drawn()) <= before:
+            await asyncio.to_thread(api.next_batch, alive)
+    assert len(set(drawn())) == len(drawn())
+
+
+async def test_an_evaluation_leaves_rollouts_in_flight_alone(api, make_env, server, fake_scorer, run_dir):
+    api.register(batch_size=4)
+    answers = server(*["hang"] * 4, *["correct 2", "wrong"] * 1000)
+    async with serving(
+        make_env(answers, steps_per_eval=1, eval_handling="STOP_TRAIN", max_num_workers=2, max_batches_offpolicy=1000)
+    ) as alive:
+        await until(lambda: api.call("/status")["queue_size"], alive)
+        api.next_batch()
+        await until((run_dir / "evaluations.jsonl").exists, alive)
+        assert fake_scorer.scoring >= 4
+
+
+async def test_a_policy_learns_from_its_rewards_and_not_from_shuffled_ones(fake_scorer, tmp_path):
+    from scripts.show_learning import learn
+
+    answers = {"starter/relu": ["correct ", "wrong ", "compile_error ", "no_code "]}
+    real, shuffled = await learn(answers, {"run_dir": tmp_path}, learners=4, groups=15)
+    assert real.end > real.start + 0.2
+    assert real.end > shuffled.end + 0.1
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -71,6 +71,8 @@ def test_an_empty_file_gives_the_defaults(from_yaml):
         ("", "--env.group_size 0", "env.group_size: expected greater than or equal to 1"),
         ("", "--env.temperature nan", "env.temperature"),
         ("", "--env.language rust", "env.language"),
+        ("", "--env.reward kevn", "env.reward: expected default, kevin"),
+        ("", "--env.reward roofline --env.protocol kernelbench", "roofline needs protocol: strict"),
         ("", "--env.seed", "--env.seed needs a value"),
         ("", "--openai.base_url ftp://x", "openai.base_url: expected a URL"),
         ("env: 3", "", "env: expected `key: value` lines"),
@@ -114,7 +116,7 @@ MARKER = "<!-- The tables below are written by `python -m tests.env.test_setting
 
 def tables():
     models = [*SECTIONS["env"].__bases__, *SECTIONS.values()]
-    titles = ["`env`: scoring", "`env`: reward", "`env`: Atropos's keys", "`env`: problems and sampling", "`openai`"]
+    titles = ["`env`: scoring", "`env`: reward", "`env`: Atropos's keys", "`env`: problems and episodes", "`openai`"]
     lines = []
     for title, model in zip(titles, models, strict=True):
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]

@@ -19,10 +19,14 @@ uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(sys.argv[1]))])
 class AtroposApi:
     """with AtroposApi() as api: `api.register(...)`, start the environment on `api.url`, then `api.next_batch()`."""
 
+    _port = 0
+
     def __enter__(self) -> Self:
+        """Entering again after an exit starts an empty API on the same port."""
         # The socket listens before the server starts, so no one else can take the port and early requests just wait.
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with socket.create_server(("127.0.0.1", self._port)) as listener:
+            self._port = listener.getsockname()[1]
+            self.url = f"http://127.0.0.1:{self._port}"
             command = [sys.executable, "-c", _SERVE, str(listener.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[listener.fileno()])
         return self

@@ -49,7 +49,14 @@ class FakeScorer:
             raise HostError("No device is left in service.")
         if word == "correct":
             speedup = float(rest) if rest.replace(".", "", 1).isdecimal() else 1
-            return Verdict(status=Status.CORRECT, speedup=speedup, kernel_ms=1, reference_ms=speedup, launched=True)
+            return Verdict(
+                status=Status.CORRECT,
+                speedup=speedup,
+                kernel_ms=1,
+                reference_ms=speedup,
+                launched=True,
+                uncertainty=0.01,
+            )
         return Verdict(status=Status(word) if word in set(Status) else Status.NO_CODE, feedback=rest, launched=True)
 
     async def audit(self, problem: Problem) -> Audit:
@@ -59,7 +66,7 @@ class FakeScorer:
         return Audit(trainable=not unfit, reason="its output is constant" if unfit else "")
 
     def metrics(self) -> dict[str, float]:
-        return {"most_at_once": self.most_at_once}
+        return {"most_at_once": self.most_at_once, "in_flight": self.scoring}
 
     def device_states(self) -> dict[str, str]:
         return {"cpu": "busy" if self.scoring else "idle"}

@@ -1,0 +1,96 @@
+"""Plays the episodes of a rollout: sample, score, record, and ask again with the feedback.
+
+Episodes share their first request and then go at their own pace, so a slow build holds up only its own.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kernelbench_env.errors import HostError
+from kernelbench_env.problem import Problem
+from kernelbench_env.rewards import reward
+from kernelbench_env.rollout.context import Context
+from kernelbench_env.rollout.groups import Attempt
+from kernelbench_env.rollout.policy import Completion, Policy, Prompt, Sampling, SamplingError
+from kernelbench_env.runs.records import Phase, Sample
+from kernelbench_env.scorers import Scorer
+from kernelbench_env.settings import Config
+from kernelbench_env.settings.keys import redacted
+from kernelbench_env.tasks import run_all
+
+logger = logging.getLogger(__name__)
+
+_MAX_REFUSALS_IN_A_ROW = 20
+
+
+@dataclass(frozen=True)
+class Rollout:
+    id: str
+    problem: Problem
+    draw: int
+    phase: Phase
+    step: int
+    episodes: int
+    temperature: float
+
+
+@dataclass
+class Player:
+    config: Config
+    context: Context
+    policy: Policy
+    scorer: Scorer
+    record: Callable[[Sample], None]
+    _refusals: int = 0
+
+    async def play(self, rollout: Rollout) -> list[list[Attempt]]:
+        """Each episode's turns. Raises SamplingError if the server refuses any of them."""
+        first = replace(self.context.first(rollout.problem), episode=rollout.draw * rollout.episodes)
+        completions = await self._sample(first, rollout.episodes, rollout.temperature)
+        return await run_all(self._episode(rollout, n, first, completion) for n, completion in enumerate(completions))
+
+    async def _episode(self, rollout: Rollout, episode: int, first: Prompt, completion: Completion) -> list[Attempt]:
+        env, problem = self.config.env, rollout.problem
+        prompt, attempts = replace(first, episode=first.episode + episode), []
+        while True:
+            verdict = redacted(await self.scorer.score(problem, completion.text), self.config)
+            following = self.context.following(first, prompt, completion, verdict)
+            sample = Sample(
+                rollout=rollout.id,
+                turn=prompt.turn,
+                episode=episode,
+                phase=rollout.phase,
+                step=rollout.step,
+                problem=problem.id,
+                problem_name=problem.name,
+                problem_digest=problem.digest,
+                level=problem.level,
+                messages=prompt.messages,
+                text=completion.text,
+                prompt_tokens=len(prompt.tokens),
+                completion_tokens=len(completion.tokens),
+                cut_off=completion.cut_off,
+                final=following is None,
+                verdict=verdict,
+                reward=reward(verdict, env, len(completion.tokens) / env.max_token_length),
+            )
+            self.record(sample)
+            attempts.append(Attempt(prompt, completion, sample))
+            if following is None:
+                return attempts
+            prompt = following
+            [completion] = await self._sample(prompt, 1, rollout.temperature)
+
+    async def _sample(self, prompt: Prompt, count: int, temperature: float) -> list[Completion]:
+        sampling = Sampling(self.context.budget(prompt), temperature, self.config.env.top_p)
+        try:
+            completions = await self.policy.sample(prompt, count, sampling)
+        except SamplingError as error:
+            logger.warning("The inference server failed on %s: %s", prompt.problem_id, error)
+            self._refusals += 1
+            if self._refusals >= _MAX_REFUSALS_IN_A_ROW:
+                raise HostError(f"The inference server failed {self._refusals} groups in a row: {error}") from None
+            raise
+        self._refusals = 0
+        return completions
