@@ -1,0 +1,165 @@
+"""Turns a run's samples into training data, and into the files that KernelBench's own evaluator reads.
+
+No column is ever null, since `datasets` takes a column's type from the first lines of a file.
+"""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelbench_env.errors import HostError
+from kernelbench_env.runs.records import Message, Outcome, Sample
+from kernelbench_env.runs.state import read_records
+from kernelbench_env.submission import extract_code, strip_reasoning
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which completions a dataset teaches, and in what form."""
+
+    min_speedup: float = 0.0
+    held_out: bool = False
+    reasoning: bool = True
+
+    def covers(self, sample: Sample) -> bool:
+        return sample.reward is not None and (self.held_out or sample.phase == "train")
+
+    def teaches(self, sample: Sample) -> bool:
+        return self.covers(sample) and not sample.cut_off and (sample.verdict.speedup or 0) > self.min_speedup
+
+    def reply(self, sample: Sample) -> list[Message]:
+        text = sample.text if self.reasoning else strip_reasoning(sample.text).strip()
+        return [{"role": "assistant", "content": text}]
+
+
+def export_sft(run_dir: Path, path: Path, selection: Selection) -> int:
+    """Each correct completion once. The prompt is its own column, so that earlier, failed turns are not learned."""
+    rows = (
+        {
+            "prompt": sample.messages,
+            "completion": selection.reply(sample),
+            "problem": sample.problem,
+            "turn": sample.turn,
+            "speedup": sample.verdict.speedup,
+            "reward": sample.reward,
+        }
+        for sample in _samples(run_dir)
+        if selection.teaches(sample)
+    )
+    return _write_rows(path, _distinct(rows, "prompt", "completion"))
+
+
+def export_preferences(run_dir: Path, path: Path, selection: Selection) -> int:
+    """The best and the worst completion of each prompt in a rollout, unless only timing noise tells them apart."""
+    wanted = _pairs(run_dir, selection)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        halves: dict[int, Sample] = {}
+        for number, sample in enumerate(_samples(run_dir)):
+            if (pair := wanted.get(number)) is None:
+                continue
+            halves[number] = sample
+            if number == max(pair):
+                chosen, rejected = (halves.pop(half) for half in pair)
+                yield {
+                    "prompt": chosen.messages,
+                    "chosen": selection.reply(chosen),
+                    "rejected": selection.reply(rejected),
+                    "problem": chosen.problem,
+                    "chosen_reward": chosen.reward,
+                    "rejected_reward": rejected.reward,
+                    "rejected_status": rejected.verdict.status,
+                }
+
+    differing = (row for row in rows() if row["chosen"] != row["rejected"])
+    return _write_rows(path, _distinct(differing, "prompt", "chosen", "rejected"))
+
+
+def export_kernels(run_dir: Path, folder: Path) -> int:
+    """Each episode's last turn. Failures are written too: leaving them out would flatter the evaluation."""
+    numbers: dict[tuple[str, int], int] = {}
+    episodes: Counter[str] = Counter()
+    for sample in _samples(run_dir):
+        if not (name := re.fullmatch(r"(\d+)/(\d+)", sample.problem)):
+            continue
+        episode = (sample.rollout, sample.episode)
+        if episode not in numbers:
+            numbers[episode] = episodes[sample.problem]
+            episodes[sample.problem] += 1
+        # An episode's turns are recorded in order, so each replaces the one before.
+        path = folder / f"level_{name[1]}_problem_{name[2]}_sample_{numbers[episode]}_kernel.py"
+        with _writing(path):
+            path.write_text(extract_code(sample.text) or "# The completion holds no ModelNew.\n", encoding="utf-8")
+    return len(numbers)
+
+
+def _samples(run_dir: Path) -> Iterator[Sample]:
+    return (sample for sample, _ in read_records(run_dir / "samples.jsonl", Sample))
+
+
+def _pairs(run_dir: Path, selection: Selection) -> dict[int, tuple[int, int]]:
+    """The positions of (chosen, rejected), under each of the two. After turn 1, few siblings share a prompt."""
+    tied = {
+        (outcome.rollout, outcome.turn, episode): reward
+        for outcome, _ in read_records(run_dir / "outcomes.jsonl", Outcome)
+        for episode, reward in zip(outcome.episodes, outcome.tied_rewards, strict=False)
+    }
+    best: dict[bytes, tuple[float, int]] = {}
+    worst: dict[bytes, tuple[float, int]] = {}
+    for number, sample in enumerate(_samples(run_dir)):
+        name = (sample.rollout, sample.turn, sample.episode)
+        if (reward := tied.get(name, sample.reward)) is None or not selection.covers(sample):
+            continue
+        key, entry = _digest(sample.rollout, sample.messages), (reward, number)
+        if selection.teaches(sample):
+            best[key] = max(best.get(key, entry), entry)
+        # Until its group's speeds are tied, a correct kernel may be behind by noise alone.
+        if name in tied or sample.verdict.speedup is None:
+            worst[key] = min(worst.get(key, entry), entry)
+    pairs = [(best[key][1], worst[key][1]) for key in best if key in worst and best[key][0] > worst[key][0]]
+    return {number: pair for pair in pairs for number in pair}
+
+
+def _digest(*values: object) -> bytes:
+    return hashlib.sha256(json.dumps(values).encode()).digest()
+
+
+def _distinct(rows: Iterable[dict[str, Any]], *columns: str) -> Iterator[dict[str, Any]]:
+    seen = set()
+    for row in rows:
+        if (key := _digest(*(row[column] for column in columns))) not in seen:
+            seen.add(key)
+            yield row
+
+
+def _write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> int:
+    """Leaves no file where there are no rows, since `datasets` cannot load an empty one."""
+    count, draft = 0, path.with_name(f".{path.name}.tmp")
+    with _writing(path):
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                for row in rows:
+                    file.write(json.dumps(row) + "\n")
+                    count += 1
+            if count:
+                draft.replace(path)
+            else:
+                path.unlink(missing_ok=True)
+        finally:
+            draft.unlink(missing_ok=True)
+    return count
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise HostError(f"Cannot write {path}: {error.strerror}") from error
