@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from kernelbench_env.cli.interruptible import stop_at_once_on_signals
 from kernelbench_env.runs.report import write_comparison, write_report
 from kernelbench_env.settings import Config
 
@@ -14,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 async def run(args: Namespace, config: Config) -> int:
+    stop_at_once_on_signals()
     if args.compare:
         print(write_comparison(args.run_dir, args.compare, args.out))
     else:

@@ -32,7 +32,8 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
         texts.add(number, sample, always=reason is not None)
         if sample.problem not in problems:
             prompt = "\n\n".join(message.get("content", "") for message in sample.messages)
-            problems[sample.problem] = {"id": sample.problem, "name": sample.problem_name, "prompt": prompt}
+            name = sample.problem_name.replace("_", " ").strip()
+            problems[sample.problem] = {"id": sample.problem, "name": name, "prompt": prompt}
         verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": ()})
         samples.append(sample.model_copy(update={"text": "", "messages": [], "verdict": verdict}))
     texts.close()
@@ -44,7 +45,7 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
         "settings": {str(key): "" if value is None else str(value) for key, value in state.settings.items()},
         "notes": _notes(texts, left_out),
         "left_out": left_out,
-        "groups": {fate: n for fate, n in {"kept": state.tally.kept, **state.tally.dropped}.items() if n},
+        "groups": {fate: n for fate, n in [("kept", state.tally.kept), *state.tally.dropped.items()] if n},
         "evaluations": [evaluation.model_dump(include={"step", "correctness"}) for evaluation in state.evaluations],
         "latest": state.evaluations[-1].model_dump(mode="json") if state.evaluations else None,
         "summaries": _summaries(samples),
@@ -60,7 +61,7 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
     notes = [f"Its {key} is {b.get(key)}, and A's is {a.get(key)}." for key in _CONDITIONS if a.get(key) != b.get(key)]
     ours, theirs = ({problem["id"] for problem in run["problems"]} for run in (second, first))
     if ours != theirs:
-        notes.append(f"The runs share {len(ours & theirs)} of {len(ours | theirs)} problems, so compare by problem.")
+        notes.append(f"It and A share {len(ours & theirs)} of {len(ours | theirs)} problems, so compare by problem.")
     return notes
 
 

@@ -52,9 +52,10 @@ def _write(run_dirs: Sequence[Path], path: Path) -> Path:
             file.writelines(pieces)
         draft.replace(path)
     except OSError as error:
+        raise HostError(f"Cannot write {path}: {error.strerror}") from error
+    finally:
         with suppress(OSError):
             draft.unlink()
-        raise HostError(f"Cannot write {path}: {error.strerror}") from error
     return path
 
 

@@ -11,7 +11,7 @@ function runTitle(run) {
 
 function notes() {
   const texts = runs.flatMap((run) => run.notes.map((note) => (comparing ? `${run.letter}: ${note}` : note)));
-  return texts.map((text) => el("div", { class: "card note" }, text));
+  return texts.length > 0 && el("div", { class: "card note" }, texts.map((text) => el("div", {}, text)));
 }
 
 function headline() {

@@ -80,4 +80,5 @@ function filtered(controls, makeTable) {
 
 const searchBox = (placeholder, tell) =>
   el("input", { type: "search", placeholder, "aria-label": placeholder, value: route().find, oninput: (event) => tell(event.target.value) });
-const matches = (state, ...texts) => texts.join(" ").toLowerCase().includes((state.find ?? "").trim().toLowerCase());
+const matches = (state, ...texts) =>
+  texts.join(" ").replaceAll("_", " ").toLowerCase().includes((state.find ?? "").replaceAll("_", " ").trim().toLowerCase());
