@@ -1,6 +1,30 @@
 """An RL environment that teaches language models to write fast GPU kernels.
 
-Every worker process imports this package, so it imports neither torch nor atroposlib.
+Every worker process imports this package, so it imports neither torch nor atroposlib, and the Python API is loaded
+only when one of its names is asked for.
 """
 
+import importlib
+from typing import Any
+
 __version__ = "0.1.0"
+
+_API = {
+    "open_grader": "integrations.grader",
+    "Grader": "integrations.grader",
+    "Grade": "integrations.grader",
+    "BlockingGrader": "integrations.blocking",
+    "next_conversation": "rollout.feedback",
+    "KernelBenchEnvError": "errors",
+}
+__all__ = list(_API)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _API:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_API[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_API})

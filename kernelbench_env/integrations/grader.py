@@ -1,0 +1,124 @@
+"""The Python API: a scorer together with the environment's problems, prompts and rewards."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kernelbench_env import scorers
+from kernelbench_env.errors import InputError
+from kernelbench_env.problem import Problem
+from kernelbench_env.problems import Split, load_problem, load_problems, split_problems
+from kernelbench_env.rewards import recipe, reward
+from kernelbench_env.rollout.credit import tie_speeds
+from kernelbench_env.rollout.pool import ProblemPool
+from kernelbench_env.rollout.prompts import Prompts
+from kernelbench_env.runs.records import Message
+from kernelbench_env.settings import EnvSettings, load_config
+from kernelbench_env.tasks import run_all
+from kernelbench_env.verdict import Status, Verdict
+
+
+@dataclass(frozen=True)
+class Grade:
+    verdict: Verdict
+    reward: float | None
+    """None where there is nothing to teach. Give such a sample no advantage, rather than a low reward."""
+
+
+class Grader:
+    """Made by `open_grader`, or directly over a scorer that has been entered. A problem may be given by its id."""
+
+    def __init__(self, scorer: scorers.Scorer, settings: EnvSettings) -> None:
+        recipe(settings.reward)
+        self.settings = settings
+        self._scorer = scorer
+        self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts)
+        self._audits = ProblemPool([], scorer if settings.protocol == "strict" else None)
+        self._found: dict[str, Problem] = {}
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The problems that audits have found unfit so far, and why."""
+        return dict(self._audits.left_out)
+
+    @cached_property
+    def split(self) -> Split:
+        """The selected problems, before any audit. They are read when first needed, which may take a download."""
+        return split_problems(load_problems(self.settings.problems, self.settings.dataset), self.settings.eval_fraction)
+
+    async def problems(self, held_out: bool = False) -> list[Problem]:
+        """One side of the split, less what the audit finds unfit."""
+        if not (side := self.split.held_out if held_out else self.split.train):
+            raise InputError("No problem is held out, since eval_fraction is 0.")
+        await run_all(self.admits(problem) for problem in side)
+        pool = ProblemPool(side, None)
+        pool.left_out = {problem.id: self.left_out[problem.id] for problem in side if problem.id in self.left_out}
+        pool.require_any()
+        return pool.usable()
+
+    async def admits(self, problem: Problem | str) -> bool:
+        """Whether the problem is fit to train on."""
+        return await self._audits.admits(self._find(problem))
+
+    def messages(self, problem: Problem | str) -> list[Message]:
+        """The chat messages that ask for a kernel."""
+        return self._prompts.messages(self._find(problem))
+
+    async def grade(self, problem: Problem | str, completion: str, tokens: int = 0) -> Grade:
+        """Scores any problem, audited or not. `tokens` is the completion's length, for the length penalty."""
+        return self._graded(await self._score(self._find(problem), completion), tokens)
+
+    async def grade_group(
+        self, problem: Problem | str, completions: Sequence[str], tokens: Sequence[int] | None = None
+    ) -> list[Grade]:
+        """As training does: speeds within the timing noise get one reward, and an unfit problem gets none."""
+        if isinstance(completions, str) or (tokens is not None and len(tokens) != len(completions)):
+            raise InputError("Expected a list of completions, and as many lengths in `tokens` if that is given.")
+        problem = self._find(problem)
+        if not await self.admits(problem):
+            reason = f"The problem is left out: {self.left_out[problem.id]}"
+            return [Grade(Verdict(status=Status.UNSCORED, feedback=reason), None) for _ in completions]
+        verdicts = await run_all(self._score(problem, completion) for completion in completions)
+        tied = tie_speeds(verdicts, self.settings.tie_errors)
+        lengths = tokens or [0] * len(verdicts)
+        return [Grade(v, self._graded(t, n).reward) for v, t, n in zip(verdicts, tied, lengths, strict=True)]
+
+    async def _score(self, problem: Problem, completion: str) -> Verdict:
+        if not isinstance(completion, str):
+            raise InputError(f"Expected a completion's text, got {type(completion).__name__}.")
+        return await self._scorer.score(problem, completion)
+
+    def _graded(self, verdict: Verdict, tokens: int) -> Grade:
+        share = tokens / self.settings.max_token_length
+        ignored = self.settings.ignore_cut_off and share >= 1
+        return Grade(verdict, None if ignored else reward(verdict, self.settings, share))
+
+    def _find(self, problem: Problem | str) -> Problem:
+        if isinstance(problem, Problem):
+            return problem
+        if not isinstance(problem, str):
+            raise InputError(f"Expected a problem or its id, such as 1/19, got {problem!r}.")
+        if problem not in self._found:
+            # A problem from a folder is known only through the selection, but reading that can take a download.
+            selection = [] if problem.startswith("starter/") else [*self.split.train, *self.split.held_out]
+            found = next((selected for selected in selection if selected.id == problem), None)
+            self._found[problem] = found or load_problem(problem, self.settings.dataset)
+        return self._found[problem]
+
+
+def read_settings(config: str | Path | None, changes: dict[str, Any]) -> EnvSettings:
+    """The `env:` keys of a config, changed as `--env.KEY` flags would change them."""
+    flags = {f"env.{key}": str(list(value) if isinstance(value, tuple) else value) for key, value in changes.items()}
+    return load_config(None if config is None else str(config), flags).env
+
+
+@asynccontextmanager
+async def open_grader(config: str | Path | None = None, **settings: Any) -> AsyncIterator[Grader]:
+    """`config` is a YAML file or a shipped config's name, and each keyword is one of the `env:` keys."""
+    env = read_settings(config, settings)
+    recipe(env.reward)
+    async with scorers.open_scorer(env.scoring()) as scorer:
+        yield Grader(scorer, env)

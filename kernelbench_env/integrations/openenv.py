@@ -1,0 +1,135 @@
+"""The environment as an OpenEnv server: `reset` gives a prompt, and `step` takes a completion.
+
+`mount(app, scorer, config)` adds it to a FastAPI app, under /openenv, which is how `scorer --openenv` serves it. The
+scorer must have been entered on the loop that serves the app. Episodes are played over a WebSocket, so whatever guards
+the app must be middleware that covers those too.
+"""
+
+import functools
+import secrets
+import uuid
+from typing import Any
+
+from pydantic import Field
+
+from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
+from kernelbench_env.integrations.grader import Grader
+from kernelbench_env.problem import Problem
+from kernelbench_env.problems import shuffled
+from kernelbench_env.rollout.feedback import next_conversation
+from kernelbench_env.runs.records import Message
+from kernelbench_env.scorers import Scorer
+from kernelbench_env.settings import Config
+from kernelbench_env.verdict import Verdict
+
+try:
+    from fastapi import FastAPI, Request
+    from fastapi.responses import JSONResponse
+    from openenv.core.env_server import Action, Environment, HTTPEnvServer, Observation, State
+except ModuleNotFoundError as error:
+    raise HostError(
+        f"{error.name} is not installed. Run: pip install 'kernelbench-env[openenv]' "
+        "(in a checkout: scripts/install openenv)"
+    ) from None
+
+PATH = "/openenv"
+_SESSIONS_PER_DEVICE = 256
+
+
+def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
+    grader = Grader(scorer, config.env)
+    selection = {problem.id: problem for side in grader.split for problem in side}
+    server = HTTPEnvServer(
+        functools.partial(KernelEnvironment, grader, selection),
+        KernelAction,
+        KernelObservation,
+        max_concurrent_envs=_SESSIONS_PER_DEVICE * scorer.device.count,
+        env_name="kernelbench_env",
+    )
+    inner = FastAPI(title="kernelbench-env for OpenEnv", docs_url=None, redoc_url=None)
+    server.register_routes(inner)
+    inner.add_exception_handler(KernelBenchEnvError, _explain)
+    app.mount(PATH, inner)
+
+
+class KernelAction(Action):
+    completion: str = Field(description="The model's whole reply.")
+    tokens: int = Field(0, ge=0, description="Its length, for the length penalty.")
+
+
+class KernelObservation(Observation):
+    problem: str
+    messages: list[Message] = Field(description="The conversation to sample the next completion from.")
+    verdict: Verdict | None = Field(None, description="What became of the last completion.")
+
+
+class KernelEnvironment(Environment):
+    """One client's episodes. All clients share the grader."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def __init__(self, grader: Grader, selection: dict[str, Problem]) -> None:
+        super().__init__()
+        self._grader = grader
+        self._selection = selection
+        self._problem: Problem | None = None
+        self._messages: list[Message] = []
+        self._state = State()
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    async def reset_async(
+        self,
+        seed: int | None = None,
+        episode_id: str | None = None,
+        problem: str | None = None,
+        held_out: bool = False,
+        **unknown: Any,
+    ) -> KernelObservation:
+        """Equal seeds give the same problem, which is how a group's episodes share one."""
+        self._problem = None
+        if unknown or not isinstance(seed, int | None) or not isinstance(held_out, bool):
+            raise InputError("reset takes an integer `seed`, a `problem`, an `episode_id` and a boolean `held_out`.")
+        chosen = await (self._draw(seed, held_out) if problem is None else self._named(str(problem)))
+        self._state = State(episode_id=str(episode_id or uuid.uuid4().hex), problem=chosen.id)
+        self._problem, self._messages = chosen, self._grader.messages(chosen)
+        return KernelObservation(problem=chosen.id, messages=self._messages)
+
+    async def step_async(self, action: KernelAction, timeout_s: float | None = None, **_: Any) -> KernelObservation:
+        settings, problem = self._grader.settings, self._problem
+        if problem is None or self._state.step_count >= settings.max_turns:
+            raise InputError(f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws.")
+        grade = await self._grader.grade(problem, action.completion, action.tokens)
+        cut_off = action.tokens >= settings.max_token_length
+        self._messages = next_conversation(self._messages, action.completion, grade.verdict, cut_off)
+        self._state.step_count += 1
+        done = self._state.step_count >= settings.max_turns
+        return KernelObservation(
+            problem=problem.id, messages=self._messages, verdict=grade.verdict, reward=grade.reward, done=done
+        )
+
+    def reset(self, *_: Any, **__: Any) -> KernelObservation:
+        raise InputError("This environment lives on its scorer's event loop. Await reset_async and step_async.")
+
+    step = reset
+
+    async def _draw(self, seed: int | None, held_out: bool) -> Problem:
+        side = self._grader.split.held_out if held_out else self._grader.split.train
+        for problem in shuffled(side, secrets.randbits(32) if seed is None else seed):
+            if await self._grader.admits(problem):
+                return problem
+        return (await self._grader.problems(held_out))[0]  # raises, with the reasons
+
+    async def _named(self, name: str) -> Problem:
+        # Only from the selection: any other id would be looked up on this machine's disk.
+        if (problem := self._selection.get(name)) is None:
+            raise InputError(f"{name} is not among this server's problems, `{self._grader.settings.problems}`.")
+        if not await self._grader.admits(problem):
+            raise InputError(f"{name} is left out: {self._grader.left_out[name]}")
+        return problem
+
+
+def _explain(_: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, 422 if isinstance(error, InputError) else 503)

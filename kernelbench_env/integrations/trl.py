@@ -1,0 +1,70 @@
+"""A dataset and a reward function for TRL's GRPOTrainer and RLOOTrainer. TRL itself is not imported."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from kernelbench_env.errors import InputError
+from kernelbench_env.integrations.blocking import BlockingGrader
+from kernelbench_env.integrations.grader import Grade
+from kernelbench_env.verdict import Status
+
+
+def make_dataset(grader: BlockingGrader, held_out: bool = False) -> Dataset:
+    """A `prompt` and a `problem` for each problem that passes the audit."""
+    return Dataset.from_list([{"prompt": grader.messages(p), "problem": p.id} for p in grader.problems(held_out)])
+
+
+def make_reward(grader: BlockingGrader) -> Callable[..., list[float | None]]:
+    """The function for `reward_funcs`. It takes a batch's completions of one problem as a group."""
+    if grader.settings.scorer == "local" and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(
+            "Each training process would start a scorer of its own on the same devices. "
+            "Start one with `kernelbench-env scorer`, and set `scorer` to its URL."
+        )
+
+    def kernel_reward(
+        completions: Sequence[Any],
+        problem: Sequence[str] | None = None,
+        completion_ids: Sequence[Sequence[int]] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        **_: Any,
+    ) -> list[float | None]:
+        if problem is None or len(problem) != len(completions):
+            raise InputError("The dataset needs a `problem` column with each row's id, as make_dataset gives it.")
+        places = defaultdict(list)
+        for place, name in enumerate(problem):
+            places[name].append(place)
+        texts = [_text(completion) for completion in completions]
+        lengths = [len(ids) for ids in completion_ids] if completion_ids else [0] * len(texts)
+        groups = grader.grade_groups(
+            [(name, [texts[place] for place in own], [lengths[place] for place in own]) for name, own in places.items()]
+        )
+        rewards: dict[int, float | None] = {}
+        for own, grades in zip(places.values(), groups, strict=True):
+            rewards |= zip(own, _filled(grades), strict=True)
+        if log_metric and texts:
+            statuses = [grade.verdict.status for grades in groups for grade in grades]
+            for status in Status:
+                log_metric(f"kernel/{status}", statuses.count(status) / len(statuses))
+        return [rewards[place] for place in range(len(texts))]
+
+    return kernel_reward
+
+
+def _text(completion: Any) -> str:
+    """TRL gives text for a plain prompt, and a list of messages for a chat."""
+    if isinstance(completion, str):
+        return completion
+    return next((m.get("content") or "" for m in reversed(completion) if m.get("role") == "assistant"), "")
+
+
+def _filled(grades: Sequence[Grade]) -> list[float | None]:
+    """A sample without a reward gets its siblings' mean. Beside a second reward function, TRL would count None as 0."""
+    known = [grade.reward for grade in grades if grade.reward is not None]
+    mean = statistics.mean(known) if known else None
+    return [mean if grade.reward is None else grade.reward for grade in grades]
