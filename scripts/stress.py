@@ -126,7 +126,7 @@ async def main() -> None:
         return
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         Path(tempfile.gettempdir()).chmod(0o755)
-        async with open_scorer(ScoringSettings(devices="cpu", run_timeout=2, cache_dir=arguments.cache_dir)) as scorer:
+        async with open_scorer(ScoringSettings(devices="cpu", run_timeout=3, cache_dir=arguments.cache_dir)) as scorer:
             await soak(scorer, arguments.count, arguments.cache_dir)
 
 

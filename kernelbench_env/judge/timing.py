@@ -10,7 +10,7 @@ from typing import NamedTuple
 TARGET_UNCERTAINTY = 0.002
 # Where an allocation lands differs between processes, and no number of calls in one process shows that.
 UNCERTAINTY_FLOOR = 0.002
-BUDGET_SECONDS = 0.6
+MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
 MIN_PAIRS, MAX_PAIRS = 9, 300
 SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
 # How far a runner's claim may fall below the judge's reading: the noise of a round on an idle host.
@@ -44,27 +44,26 @@ class Timing:
     uncertainty: float
 
 
-def enough(pairs: Sequence[Pair], seconds: float) -> bool:
+def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal) -> bool:
     """Asked each time that every distribution has had a turn."""
     reference_ms = min(pair.reference_ms for pair in pairs)
     kernel_ms = min(pair.claimed_ms for pair in pairs)
     if len(pairs) < MIN_PAIRS:
         return len(pairs) >= 3 and kernel_ms > SLOW_MS and (reference_ms < SLOW_SPEEDUP * kernel_ms or seconds > 3)
-    return seconds > BUDGET_SECONDS or len(pairs) >= MAX_PAIRS or _uncertainty(pairs) <= TARGET_UNCERTAINTY
+    if seconds > BUDGET_SECONDS or len(pairs) >= MAX_PAIRS:
+        return True
+    # More rounds let an honest claim outlast a noisy moment on the host.
+    disputed = any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs))
+    return not disputed and seconds > MIN_SECONDS and _uncertainty(pairs) <= TARGET_UNCERTAINTY
 
 
 def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timing:
     """The times that are paid."""
-    idle_ms, harness_ms, alone_ms = rehearsal
-    reference_times, kernel_times = [], []
+    idle_ms, alone_ms = rehearsal.idle_ms, rehearsal.alone_ms
     # Every distribution counts equally, so that a shortcut on one of them earns only its share.
-    for group in _by_distribution(pairs):
-        reference_times.append(statistics.median(pair.reference_ms for pair in group))
-        claimed = statistics.median(pair.claimed_ms for pair in group)
-        # Noise only ever adds to a round, so the quickest one is the judge's best reading.
-        seen = min(pair.round_ms for pair in group) - harness_ms
-        confirmed = claimed >= seen - SLACK_MS - SLACK_SHARE * harness_ms
-        kernel_times.append(claimed if confirmed else seen)
+    groups = _by_distribution(pairs)
+    reference_times = [statistics.median(pair.reference_ms for pair in group) for group in groups]
+    kernel_times = [_kernel_ms(group, rehearsal) for group in groups]
     reference_ms = statistics.mean(reference_times)
     if reference_ms > DISTURBED * alone_ms:
         reference_ms = alone_ms
@@ -73,6 +72,18 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timi
         max(statistics.mean(kernel_times) - idle_ms, least_ms, SHORTEST_MS),
         math.hypot(_uncertainty(pairs), UNCERTAINTY_FLOOR),
     )
+
+
+def _claimed_ms(group: Sequence[Pair]) -> float:
+    return statistics.median(pair.claimed_ms for pair in group)
+
+
+def _kernel_ms(group: Sequence[Pair], rehearsal: Rehearsal) -> float:
+    """The runner's figure if the judge's clock confirms it, and otherwise the judge's."""
+    # Noise only ever adds to a round, so the quickest one is the judge's best reading.
+    seen = min(pair.round_ms for pair in group) - rehearsal.harness_ms
+    claimed = _claimed_ms(group)
+    return claimed if claimed >= seen - SLACK_MS - SLACK_SHARE * rehearsal.harness_ms else seen
 
 
 def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:

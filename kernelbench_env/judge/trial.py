@@ -30,7 +30,6 @@ MIN_REHEARSALS, REHEARSAL_SECONDS = 4, 0.04
 TRACE_CHANCE = 0.05
 # No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
 LEAST_SHARE_OF_LIMIT = 0.25
-UPSTREAM_CHECKS = 5
 DRAWS_FOR_A_FINITE_OUTPUT = 8
 
 
@@ -88,6 +87,7 @@ class Trial:
 
     def time(self, idle_ms: float, ceilings: Ceilings) -> timing.Timing:
         pairs: list[timing.Pair] = []
+        rehearsal = timing.Rehearsal(idle_ms, self._harness_ms, self._alone_ms)
         started = time.monotonic()
         distributions = self._bench.distributions
         while True:
@@ -97,7 +97,7 @@ class Trial:
                 pairs.append(self._round(distribution))
             if self.own_work == 0:
                 break
-            if timing.enough(pairs, time.monotonic() - started) and (self._strict or len(pairs) + 2 >= UPSTREAM_CHECKS):
+            if timing.enough(pairs, time.monotonic() - started, rehearsal):
                 break
         least_ms = 0.0
         if self._strict:
@@ -106,7 +106,7 @@ class Trial:
             if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
                 raise Rejected(Status.NO_KERNEL, objection)
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), self._alone_ms) * LEAST_SHARE_OF_LIMIT
-        return timing.settle(pairs, timing.Rehearsal(idle_ms, self._harness_ms, self._alone_ms), least_ms)
+        return timing.settle(pairs, rehearsal, least_ms)
 
     @property
     def own_work(self) -> float | None:

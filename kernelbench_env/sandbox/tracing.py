@@ -18,6 +18,7 @@ from kernelbench_env.sandbox.messages import MAX_OUTPUTS, Work
 from kernelbench_env.verdict import Hotspot
 
 HOTSPOTS = 3
+ZEROS = "0 0 0"  # the fingerprint of any fresh buffer too, so it says nothing of who made an output
 SMALL_EXPORT = 4096  # elements: a table or a few statistics, not the problem's data
 
 
@@ -127,7 +128,7 @@ class Tracer:
                 by_torch |= made
             elif made <= {None}:
                 return True  # a kernel's result went to the host, where it cannot be followed
-        return not returned <= by_torch
+        return not returned <= by_torch - {ZEROS}
 
     def _hotspots(self) -> tuple[Hotspot, ...]:
         steps = self._kernel_nanoseconds.copy()
