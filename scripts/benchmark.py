@@ -51,6 +51,11 @@ def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
         print(f"Agreed on whether it is correct: {agreed} of {len(solutions)}")
 
 
+def save(path: Path | None, solutions: list[Solution], runs: dict[str, Any]) -> None:
+    if path:
+        path.write_text(json.dumps({"solutions": [each.name for each in solutions], **runs}, indent=1))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -68,11 +73,11 @@ def main() -> None:
             devices=arguments.devices, protocol=arguments.protocol, cache_dir=arguments.cache_dir or Path(empty)
         )
         runs = {"ours": asyncio.run(ours(solutions, settings))}
+    save(arguments.json, solutions, runs)  # upstream takes minutes, and may be interrupted
     if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
         jobs = [(each.problem.source, each.code) for each in solutions]
         runs["upstream"] = upstream.evaluate(jobs, runs["ours"]["device"]["capability"], arguments.upstream_timeout)
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"solutions": [each.name for each in solutions], **runs}, indent=1))
+    save(arguments.json, solutions, runs)
     show(solutions, runs)
 
 

@@ -47,7 +47,9 @@ def _run(step: str, folder: Path, capability: str, timeout: float) -> dict[str, 
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    return outcome | {"seconds": time.monotonic() - started}
+    outcome["seconds"] = time.monotonic() - started
+    print("upstream:", step, folder.name, json.dumps(outcome), file=sys.stderr, flush=True)
+    return outcome
 
 
 def _step(step: str, folder: Path) -> dict[str, Any]:

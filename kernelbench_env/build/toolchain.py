@@ -89,7 +89,8 @@ def probe(job: Job, folder: Path, capability: str | None) -> Toolchain:
         cuda_home = _cuda_home(job)
     except HostError as error:
         cuda_problem, broken = str(error), True
-    host_key = _fingerprint([torch_folder / "version.py", Path(cxx), python_header, DRIVER], _processor())
+    # The driver goes in by its text, so that reinstalling this package keeps the precompiled headers.
+    host_key = _fingerprint([torch_folder / "version.py", Path(cxx), python_header], DRIVER.read_text(), _processor())
     key = _fingerprint([cuda_home / "bin/nvcc"] if cuda_home else [], host_key, capability)
 
     variables = {

@@ -85,9 +85,10 @@ class ForkServer:
         # Scrubbed before exec, so that no secret is anywhere in a runner's memory.
         environment = confinement.environment(policy) | SERVER_ENVIRONMENT
         environment["TMPDIR"] = tempfile.gettempdir()
+        arguments = [str(theirs.fileno()), "gpu" if gpu else "cpu", str(policy.folder)]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.server", str(theirs.fileno()), "gpu" if gpu else "cpu"],
+                [sys.executable, "-P", "-m", f"{__package__}.server", *arguments],
                 env=environment,
                 cwd=policy.folder,
                 stdin=subprocess.DEVNULL,

@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import selectors
+import shutil
 import signal
 import socket
 import sys
@@ -50,7 +51,7 @@ class Child:
         return True
 
 
-def serve(control_fd: int, gpu: bool) -> None:
+def serve(control_fd: int, gpu: bool, home: Path) -> None:
     logging.disable(logging.WARNING)  # this import warns that it sees no GPU
     importlib.import_module("torch.utils.cpp_extension")
     if gpu:
@@ -73,6 +74,7 @@ def serve(control_fd: int, gpu: bool) -> None:
                 dying.append(key.data)
             selector.unregister(key.fileobj)
         dying = [child for child in dying if not child.reaped()]
+    shutil.rmtree(home, ignore_errors=True)  # its owner may have been killed
     os._exit(0)
 
 
@@ -112,4 +114,4 @@ def _become_runner(request: dict[str, Any], folder: Path, channel_fd: int) -> No
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2] == "gpu")
+    serve(int(sys.argv[1]), sys.argv[2] == "gpu", Path(sys.argv[3]))
