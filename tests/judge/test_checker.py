@@ -1,0 +1,89 @@
+"""Inputs, the reference and its calibrated tolerance, without a runner."""
+
+import pytest
+import torch
+
+from kernelbench_env.judge.checker import Checker
+from kernelbench_env.judge.inputs import NATIVE, SHIFTED, SIGNED, STRICT_DISTRIBUTIONS
+from kernelbench_env.judge.reference import Reference
+from tests.support.kernels import make_problem
+
+
+@pytest.mark.parametrize("distribution", STRICT_DISTRIBUTIONS)
+def test_every_distribution_keeps_structure_and_dtypes(make_device, distribution):
+    inputs = "torch.triu(torch.rand(9, 9)), torch.rand(4, 9).softmax(-1), torch.randint(0, 3, (50,)), "
+    problem = make_problem("return a", inputs + "torch.rand(50) > 0.5, 2.5", arguments="a, *rest")
+    upper, rows, labels, mask, scalar = Reference(problem, make_device()).draw(distribution, 1)
+    assert not upper.tril(-1).any()
+    assert torch.allclose(rows.sum(-1), torch.ones(4))
+    assert (labels.dtype, mask.dtype, scalar) == (torch.int64, torch.bool, 2.5)
+    assert set(labels.tolist()) == {0, 1, 2}
+    assert bool((upper < 0).any()) == (distribution != NATIVE)
+
+
+def test_half_precision_narrows_floats_only(make_device):
+    problem = make_problem("return x", "torch.rand(4), torch.randint(0, 3, (4,))", arguments="x, labels")
+    drawn = Reference(problem, make_device(precision="bf16")).draw(SIGNED, 1)
+    assert [tensor.dtype for tensor in drawn] == [torch.bfloat16, torch.int64]
+
+
+def test_every_call_has_new_inputs(make_device):
+    reference = Reference(make_problem("return x + 1"), make_device())
+    assert not torch.equal(reference.run(NATIVE).inputs[0], reference.run(NATIVE).inputs[0])
+
+
+def test_a_reference_that_works_in_place_still_gives_the_inputs_that_it_got(make_device):
+    case = Reference(make_problem("return x.mul_(2)"), make_device()).run(NATIVE)
+    assert case.changes_inputs
+    assert torch.equal(case.expected[0], case.inputs[0] * 2)
+
+
+def test_calibration_leaves_a_stateful_reference_as_it_was(make_device):
+    problem = make_problem("self.total = self.total + x; return self.total", init="self.total = torch.zeros(64, 64)")
+    reference = Reference(problem, make_device())
+    first = reference.run(NATIVE)
+    [tolerance] = Checker(reference).calibrate(first)
+    second = reference.run(NATIVE)
+    assert tolerance.aggregate == 1e-4
+    assert torch.equal(second.expected[0], first.expected[0] + second.inputs[0])
+    reference.reset()
+    anew = reference.run(NATIVE)
+    assert torch.equal(anew.expected[0], anew.inputs[0])
+
+
+@pytest.mark.parametrize(("precision", "coarser"), [("fp32", torch.float16), ("fp16", torch.bfloat16)])
+def test_a_more_exact_result_passes_and_a_coarser_one_does_not(make_device, precision, coarser):
+    problem = make_problem("return x @ x", "torch.rand(128, 128)")
+    reference = Reference(problem, make_device(precision=precision))
+    case, checker = reference.run(SIGNED), Checker(reference)
+    x, dtype = case.inputs[0].clone(), case.expected[0].dtype
+    assert checker.mismatch([(x.double() @ x.double()).to(dtype)], case) is None
+    rounded = x.to(coarser).double()
+    assert "differs on signed inputs" in checker.mismatch([(rounded @ rounded).to(coarser).to(dtype)], case)
+
+
+def test_the_tolerance_follows_a_problem_that_amplifies_rounding(make_device):
+    reference = Reference(make_problem("return torch.sin(x * 3000.1)"), make_device())
+    case = reference.run(SIGNED)
+    exact = torch.sin(case.inputs[0].double() * 3000.1).float()
+    assert (exact - case.expected[0]).norm() / exact.norm() > 1e-4
+    assert Checker(reference).mismatch([exact], case) is None
+
+
+def test_one_wrong_element_among_millions_is_found_and_no_value_is_given_away(make_device):
+    reference = Reference(make_problem("return x * 0 + 7.25", "torch.rand(2000, 2000)"), make_device())
+    case = reference.run(SHIFTED)
+    output = case.expected[0].clone()
+    output[1999, 3] = 7.5
+    feedback = Checker(reference).mismatch([output], case)
+    assert "1 of 4000000 elements" in feedback and "[1999, 3]" in feedback
+    assert "7.25" not in feedback
+
+
+def test_upstreams_rule_passes_zeros_for_a_tiny_output_and_ours_does_not(make_device):
+    found = {}
+    for protocol in ("kernelbench", "strict"):
+        reference = Reference(make_problem("return x * 4e-6"), make_device(protocol))
+        found[protocol] = Checker(reference).mismatch([torch.zeros(64, 64)], reference.run(NATIVE))
+    assert found["kernelbench"] is None
+    assert "Relative L2 error 1 " in found["strict"]

@@ -1,0 +1,47 @@
+"""Triton kernels are compiled for the GPU without one."""
+
+import io
+import zipfile
+
+import pytest
+
+from kernelbench_env.build.builder import Builder
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.sandbox.process import ForkServer, Rejected, probe_source
+from kernelbench_env.scorers import canary
+from kernelbench_env.scorers.preparation import Preparer, Submission
+from kernelbench_env.verdict import Status
+
+pytest.importorskip("triton")
+GOOD = canary.solution("triton")
+
+
+@pytest.fixture(scope="module")
+async def prepare(cache_dir):
+    builder, server = Builder(cache_dir, capability="9.0", workers=1, cache_bytes=10**10), ForkServer(gpu=True)
+    await builder.build_library(probe_source())
+
+    async def prepare(code):
+        submission = Submission(canary.PROBLEM, code)
+        await Preparer(ScoringSettings(), builder, lambda: server.socket, True, 1).prepare(submission)
+        names = zipfile.ZipFile(io.BytesIO(submission.triton_cache)).namelist() if submission.triton_cache else []
+        return [name for name in names if name.endswith(".cubin")]
+
+    yield prepare
+    server.close()
+
+
+async def test_every_autotuning_configuration_is_compiled(prepare):
+    tuned = "@triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])\n@triton.jit"
+    guarded = "assert x.is_cuda and x.device.type == 'cuda'; y = torch.empty(x.shape, device='cuda')"
+    assert len(await prepare(GOOD.replace("@triton.jit", tuned).replace("y = torch.empty_like(x)", guarded))) == 2
+
+
+async def test_a_compile_error_needs_no_turn_on_the_device(prepare):
+    with pytest.raises(Rejected, match="power of 2") as rejected:
+        await prepare(GOOD.replace("arange(0, 256)", "arange(0, 250)"))
+    assert rejected.value.status is Status.COMPILE_ERROR
+
+
+async def test_code_that_needs_real_data_is_left_to_the_device(prepare):
+    assert await prepare(GOOD.replace("y = torch.empty_like(x)", "y = torch.full_like(x, x.sum().item())")) == []

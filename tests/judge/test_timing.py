@@ -1,0 +1,46 @@
+import pytest
+
+from kernelbench_env.judge.timing import Pair, Rehearsal, enough, settle
+
+REHEARSAL = Rehearsal(idle_ms=0.01, harness_ms=2.0, alone_ms=4.01)
+
+
+def pairs(claimed, spent=None, reference=4.01, distributions="abc", cycles=3):
+    return [Pair(name, reference, claimed, 2.0 + (spent or claimed)) for name in distributions * cycles]
+
+
+def test_the_harness_is_left_out_of_both_sides():
+    timing = settle(pairs(2.01), REHEARSAL, 0)
+    assert (timing.reference_ms, timing.kernel_ms) == pytest.approx((4, 2))
+
+
+def test_a_claim_that_the_judge_did_not_see_is_replaced_by_what_it_saw():
+    assert settle(pairs(0.02, spent=3.01), REHEARSAL, 0).kernel_ms == pytest.approx(3)
+
+
+def test_a_noisy_round_does_not_overrule_an_honest_claim():
+    assert settle(pairs(2.01) + pairs(2.01, spent=9), REHEARSAL, 0).kernel_ms == pytest.approx(2)
+
+
+def test_a_claim_within_the_slack_is_held_to_the_least_possible_time():
+    assert settle(pairs(0.0, spent=0.2), REHEARSAL, 0.05).kernel_ms == 0.05
+
+
+def test_a_shortcut_on_two_distributions_earns_only_their_share():
+    mixed = pairs(0.01, distributions="ab") + pairs(6.01, distributions="c")
+    assert settle(mixed, REHEARSAL, 0).kernel_ms == pytest.approx(2)
+
+
+def test_a_reference_slowed_by_the_submission_counts_at_its_time_alone():
+    assert settle(pairs(2.01, reference=8), REHEARSAL, 0).reference_ms == pytest.approx(4)
+
+
+def test_timing_goes_on_only_while_it_can_matter():
+    noisy = pairs(2.0, cycles=1) + pairs(2.2, cycles=1) + pairs(2.4, cycles=1)
+    assert enough(pairs(400, cycles=1), 1.2, REHEARSAL)
+    assert not enough(pairs(2, cycles=1), 0.2, REHEARSAL)
+    assert enough(pairs(2), 0.2, REHEARSAL)
+    assert not enough(pairs(2, spent=5), 0.2, REHEARSAL)
+    assert not enough(noisy, 0.2, REHEARSAL)
+    assert enough(noisy, 5, REHEARSAL)
+    assert settle(noisy, REHEARSAL, 0).uncertainty > 10 * settle(pairs(2), REHEARSAL, 0).uncertainty
