@@ -56,11 +56,6 @@ def test_the_quickstart_runs_from_an_installed_wheel(site, tmp_path, cache_dir):
     where = "from kernelbench_env.resources import data_folder; print(data_folder('prompts'))"
     assert run(sys.executable, "-c", where, **elsewhere).startswith(str(site))
 
-    # The build cache is keyed by this file's place and age, so a fresh copy would precompile every header again.
-    driver = "kernelbench_env/build/torch_driver.py"
-    (site / driver).unlink()
-    (site / driver).symlink_to(ROOT / driver)
-
     one_answer = flags(cache_dir=cache_dir, devices="cpu", problems="starter/relu", total_steps=1, group_size=1)
     table = run(site / "bin" / "kernelbench-env", "process", "--config", "quickstart", *one_answer, **elsewhere)
     assert "example answers" in table
