@@ -1,5 +1,6 @@
 """The Python API: a scorer together with the environment's problems, prompts and rewards."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -103,7 +104,8 @@ class Grader:
             raise InputError(f"Expected a problem or its id, such as 1/19, got {problem!r}.")
         if problem not in self._found:
             # A problem from a folder is known only through the selection, but reading that can take a download.
-            selection = [] if problem.startswith("starter/") else [*self.split.train, *self.split.held_out]
+            direct = problem.startswith("starter/") or os.path.isfile(problem)
+            selection = [] if direct else [*self.split.train, *self.split.held_out]
             found = next((selected for selected in selection if selected.id == problem), None)
             self._found[problem] = found or load_problem(problem, self.settings.dataset)
         return self._found[problem]

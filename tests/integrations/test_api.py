@@ -77,6 +77,8 @@ def test_a_folders_problems_are_found_by_id(fake_scorer, tmp_path):
     (tmp_path / "mine.py").write_text(load_problems(RELU)[0].source)
     with BlockingGrader(problems=tmp_path) as grader:
         assert grader.grade(grader.problems()[0].id, "correct").reward == pytest.approx(0.65)
+    with BlockingGrader(dataset=tmp_path / "not needed") as grader:
+        assert grader.grade(str(tmp_path / "mine.py"), "correct").reward == pytest.approx(0.65)
 
 
 async def test_the_blocking_grader_serves_threads_and_running_loops(fake_scorer):
