@@ -25,6 +25,18 @@ class ScoringSettings(BaseModel):
         "auto",
         description="`cpu`, a list such as `cuda:6,cuda:7`, or `auto`: every idle GPU, or the CPU if there is no GPU.",
     )
+    gpu_type: str | None = Field(
+        None,
+        min_length=1,
+        description="For `modal` and `ray`: the GPU model, such as `H100`. "
+        "By default the one that was deployed, or the cluster's commonest.",
+    )
+    max_devices: int | None = Field(
+        None,
+        ge=1,
+        description="For `modal` and `ray`: the most devices to score on. "
+        "By default the deployed limit, or all that are free.",
+    )
     protocol: Protocol = Field("strict", description="`strict`, or `kernelbench` for upstream's rules.")
     precision: Precision = Field("tf32", description="The number format of the reference, and so of the tolerance.")
     baseline: Baseline = Field(

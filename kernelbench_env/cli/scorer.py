@@ -15,12 +15,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--host", default="127.0.0.1", help=f"any address but loopback needs {TOKEN_VARIABLE} (default: 127.0.0.1)"
     )
     parser.add_argument("--max-queue", type=int, metavar="N", help="open requests (default: 256 for each device)")
+    parser.add_argument("--openenv", action="store_true", help="also serve the environment to OpenEnv, under /openenv")
 
 
 async def run(args: Namespace, config: Config) -> int:
     extras.require("service")
     from kernelbench_env.scorers.service.app import create_app
     from kernelbench_env.scorers.service.server import bind, serve
+
+    if args.openenv:
+        from kernelbench_env.integrations.openenv import mount
 
     if args.max_queue is not None and args.max_queue < 1:
         raise InputError("--max-queue: expected a positive number")
@@ -29,5 +33,8 @@ async def run(args: Namespace, config: Config) -> int:
         settings.scorer = "local"
     with bind(args.host, args.port, token) as listener:
         async with scorers.open_scorer(settings) as scorer:
-            await serve(create_app(scorer, settings, token=token, max_queue=args.max_queue), listener)
+            routes = (lambda app: mount(app, scorer, config)) if args.openenv else None
+            await serve(
+                create_app(scorer, settings, token=token, max_queue=args.max_queue, add_routes=routes), listener
+            )
     return 0

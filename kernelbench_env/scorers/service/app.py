@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
@@ -38,7 +39,8 @@ def create_app(
     app.get("/metrics")(routes.metrics)
     app.post("/score")(routes.score)
     app.post("/audit")(routes.audit)
-    app.add_exception_handler(KernelBenchEnvError, _explain)
+    # Behind a proxy, another container can take what this one cannot, and 502 asks the client to try again.
+    app.add_exception_handler(KernelBenchEnvError, partial(_explain, 502 if behind_proxy else 503))
     if add_routes:
         add_routes(app)
     app.add_middleware(Guard, token=token, behind_proxy=behind_proxy)  # the last added is the outermost
@@ -102,6 +104,6 @@ def _json(reply: wire.Reply, status: int) -> Response:
     return Response(reply.model_dump_json(), status, media_type="application/json")
 
 
-def _explain(_: Request, error: Exception) -> Response:
-    status = 409 if isinstance(error, wire.Mismatch) else 422 if isinstance(error, InputError) else 503
+def _explain(host_status: int, _: Request, error: Exception) -> Response:
+    status = 409 if isinstance(error, wire.Mismatch) else 422 if isinstance(error, InputError) else host_status
     return JSONResponse({"detail": str(error)}, status)

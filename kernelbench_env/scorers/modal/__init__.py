@@ -1,0 +1,1 @@
+"""Scoring on Modal, and the logic of the entry points in `modal_deploy.py`."""

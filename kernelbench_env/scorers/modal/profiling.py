@@ -1,0 +1,42 @@
+"""A program that traces `problem.py` and `solution.py`, in the working directory, into `trace.json`."""
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+
+CALLS = 3
+
+
+def main(precision: str) -> None:
+    problem, solution = importlib.import_module("problem"), importlib.import_module("solution")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+
+    def placed(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(device, dtype if value.is_floating_point() else None)
+
+    inputs = list(map(placed, problem.get_inputs()))
+    kinds = {"reference": problem.Model, "solution": solution.ModelNew}
+    models = {name: kind(*problem.get_init_inputs()).to(device, dtype) for name, kind in kinds.items()}
+
+    def call_each() -> None:
+        for name, model in models.items():
+            with torch.no_grad(), torch.profiler.record_function(name):
+                model(*inputs)
+                if device == "cuda":
+                    torch.cuda.synchronize()
+
+    call_each()  # compiles and warms up
+    with torch.profiler.profile() as profile:
+        for _ in range(CALLS):
+            call_each()
+    profile.export_chrome_trace("trace.json")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,81 @@
+"""A container's scorer. It takes many submissions at once, so its GPU judges some while its cores build others."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import zlib
+from typing import Any
+
+import modal.exception
+import modal.experimental
+from pydantic import ValidationError
+
+from kernelbench_env import __version__, scorers
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.scorers import wire
+from kernelbench_env.scorers.front import OUT_OF_SERVICE
+
+logger = logging.getLogger(__name__)
+
+LAST_REPLIES_SECONDS = 5.0
+
+
+class Worker:
+    """Failures travel as data. Modal would restart a container that raised at its start, without end."""
+
+    def __init__(self) -> None:
+        self._exit = contextlib.AsyncExitStack()
+        self._failure: HostError | InputError | None = None
+        self._retired = False
+
+    async def start(self, settings: str) -> None:
+        try:
+            self._settings = ScoringSettings.model_validate_json(settings)
+            self._scorer = await self._exit.enter_async_context(scorers.open_scorer(self._settings))
+        except ValidationError as invalid:
+            self._failure = InputError(f"The deployed app does not take these settings. Deploy it again.\n{invalid}")
+        except (HostError, InputError) as error:
+            self._failure = error
+        else:
+            self._exit.callback(asyncio.create_task(self._watch()).cancel)
+
+    async def close(self) -> None:
+        await self._exit.aclose()
+
+    async def answer(self, payload: bytes) -> dict[str, str]:
+        """One of `reply`, `refused` (no container would accept it) and `faulted` (another container may)."""
+        envelope = {"version": __version__, "container": os.environ.get("MODAL_TASK_ID", "worker")}
+        try:
+            request = wire.read_request(zlib.decompress(payload))
+            if self._failure:
+                raise self._failure
+            return envelope | {"reply": (await wire.answer(self._scorer, self._settings, request)).model_dump_json()}
+        except InputError as error:
+            return envelope | {"refused": str(error)}
+        except HostError as error:
+            await self._retire(str(error))
+            return envelope | {"faulted": str(error)}
+
+    def web_app(self) -> Any:
+        from kernelbench_env.scorers.service.app import create_app
+
+        if self._failure:
+            raise self._failure
+        return create_app(self._scorer, self._settings, token=None, behind_proxy=True)
+
+    async def _watch(self) -> None:
+        while set(self._scorer.device_states().values()) != {OUT_OF_SERVICE}:
+            await asyncio.sleep(1)
+        await self._retire("its device keeps failing a known-good kernel.")
+
+    async def _retire(self, reason: str) -> None:
+        if self._retired:
+            return
+        self._retired = True
+        logger.error("Retiring this container: %s", reason)
+        try:
+            await modal.experimental.stop_fetching_inputs.aio()
+        except modal.exception.Error:  # a restricted container may not be allowed to ask
+            asyncio.get_running_loop().call_later(LAST_REPLIES_SECONDS, os._exit, 1)

@@ -1,0 +1,122 @@
+"""What every back end must do. Each one's test file subclasses `Contract`, and gives it a `back_end` fixture."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+import pytest
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.scorers import Scorer, canary
+from kernelbench_env.verdict import Status
+
+PROBLEM = canary.PROBLEM
+GOOD = canary.solution("cpp")  # which every scorer has built by the time that it starts
+FORWARD = "    def forward(self, x):\n"
+BUILT_LATE = GOOD.replace("extension = load_inline", "build = lambda: load_inline").replace("extension.", "build().")
+STATUSES = {
+    f"Here it is.\n```python\n{GOOD}```\nDone \ud800.": Status.CORRECT,
+    BUILT_LATE: Status.CORRECT,
+    GOOD.replace(".to(x.dtype)", ".neg()"): Status.WRONG,
+    GOOD.replace("x.numel();", "x.numel()"): Status.COMPILE_ERROR,
+    GOOD.replace(FORWARD, f"{FORWARD}        __import__('os').abort()\n"): Status.RUNTIME_ERROR,
+    GOOD.replace("extension.run(x.float())", "(x * x + 1)"): Status.NO_KERNEL,
+    "I cannot do this.": Status.NO_CODE,
+}
+
+
+@dataclass
+class BackEnd:
+    scorer: Scorer
+    # Where to look for the runner whose worker is to be killed, and how to kill that.
+    host: psutil.Process
+    kill_worker: Callable[[], object]
+
+
+def settings_for(cache_dir, **values):
+    """With a deadline so far off that only a cancellation can end a sleeping kernel."""
+    return ScoringSettings(devices="cpu", cache_dir=cache_dir, run_timeout=3600, **values)
+
+
+def sleeper(name, seconds):
+    """A correct solution whose first call sleeps, in a process that takes the given name."""
+    pause = (
+        "        if not hasattr(self, 'slept'):\n"
+        f"            self.slept = __import__('ctypes').CDLL(None).prctl(15, b'{name}', 0, 0, 0)\n"
+        f"            __import__('time').sleep({seconds})\n"
+    )
+    return GOOD.replace(FORWARD, FORWARD + pause)
+
+
+def fresh():
+    """A correct solution that no scorer remembers."""
+    return f"{GOOD}\nunique = {secrets.randbits(64)}\n"
+
+
+def named(name, under):
+    for process in under.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.name() == name:
+                return process
+    return None
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+async def until(condition):
+    async with asyncio.timeout(300):
+        while not (value := condition()):
+            await asyncio.sleep(0.05)
+    return value
+
+
+class Contract:
+    async def test_equal_submissions_get_equal_statuses(self, back_end):
+        scorer = back_end.scorer
+        verdicts = await asyncio.gather(*(scorer.score(PROBLEM, completion) for completion in STATUSES))
+        assert [verdict.status for verdict in verdicts] == list(STATUSES.values()), verdicts
+        assert {(verdict.device, verdict.protocol) for verdict in verdicts} == {(scorer.device.name, "strict")}
+        assert verdicts[0].speedup > 0 and "error" in verdicts[3].feedback
+
+    async def test_a_broken_problem_is_unscored_and_unfit(self, back_end):
+        broken = PROBLEM.model_copy(update={"source": PROBLEM.source.replace("x * x + 1", "x.missing")})
+        assert (await back_end.scorer.score(broken, GOOD)).status is Status.UNSCORED
+        assert not (await back_end.scorer.audit(broken)).trainable
+        assert (await back_end.scorer.audit(PROBLEM)).trainable
+
+    async def test_it_reports_its_devices(self, back_end):
+        scorer = back_end.scorer
+        assert (scorer.device.kind, scorer.device.language) == ("cpu", "cpp")
+        assert len(scorer.device_states()) == scorer.device.count == scorer.metrics()["devices_in_service"]
+        assert set(scorer.device_states().values()) <= {"idle", "busy"}
+        assert {"verdicts", "queue_depth", "device_busy_share"} <= scorer.metrics().keys()
+
+    async def test_cancelling_ends_the_kernel(self, back_end):
+        name = secrets.token_hex(6)
+        call = asyncio.create_task(back_end.scorer.score(PROBLEM, sleeper(name, 3000)))
+        runner = await until(lambda: named(name, psutil.Process()))
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        await until(lambda: not runner.is_running())
+        assert back_end.scorer.metrics()["in_flight"] == 0
+        assert (await back_end.scorer.score(PROBLEM, fresh())).status is Status.CORRECT
+
+    async def test_a_killed_worker_loses_and_doubles_no_verdict(self, back_end):
+        scorer, name = back_end.scorer, secrets.token_hex(6)
+        before = scorer.metrics()["verdicts"]
+        completions = [sleeper(name, 2), sleeper(name, 2).replace(".to(x.dtype)", ".neg()")]
+        calls = asyncio.gather(*(scorer.score(PROBLEM, completion) for completion in completions))
+        runner = await until(lambda: named(name, back_end.host))
+        runner.suspend()  # so that its verdict cannot come before the kill
+        back_end.kill_worker()
+        assert [verdict.status for verdict in await calls] == [Status.CORRECT, Status.WRONG]
+        assert scorer.metrics()["verdicts"] == before + 2
+        assert scorer.metrics()["in_flight"] == 0

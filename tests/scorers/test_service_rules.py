@@ -1,0 +1,213 @@
+"""The service's guards and the client's failures, with a fake scorer behind a real server."""
+
+import asyncio
+import contextlib
+import importlib.util
+import socket
+
+import aiohttp
+import httpx
+import pytest
+from fastapi import Request, WebSocket
+from fastapi.responses import RedirectResponse
+
+from kernelbench_env import cli
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.scorers import open_scorer, remote
+from kernelbench_env.scorers.service.app import create_app
+from kernelbench_env.scorers.service.guard import MAX_REQUEST_BYTES
+from kernelbench_env.scorers.service.server import bind, serve
+from kernelbench_env.verdict import Status
+from tests.scorers.contract import PROBLEM, fresh, until
+from tests.support.fake_scorer import FakeScorer
+
+BODY = {"problem": PROBLEM.model_dump(), "completion": "wrong"}
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.delenv("KERNELBENCH_ENV_TOKEN", raising=False)
+
+
+@contextlib.asynccontextmanager
+async def serving(scorer=None, port=0, token=None, settings=None, **options):
+    app = create_app(scorer or FakeScorer(), settings or ScoringSettings(), token=token, **options)
+    with bind("127.0.0.1", port, token) as listener:
+        task = asyncio.create_task(serve(app, listener))
+        await asyncio.sleep(0)
+        try:
+            async with httpx.AsyncClient(
+                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False
+            ) as http:
+                yield http
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+
+def client(http, **settings):
+    return open_scorer(ScoringSettings(scorer=str(http.base_url), **settings))
+
+
+async def test_the_token_guards_every_route_and_added_ones(monkeypatch):
+    def add_routes(app):
+        @app.websocket("/socket")
+        async def greet(websocket: WebSocket):
+            await websocket.accept()
+            await websocket.send_text("hello")
+
+    async with serving(token="right", add_routes=add_routes) as http, aiohttp.ClientSession() as session:
+        for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xe9"}):
+            for method, route in (("GET", "/health"), ("GET", "/metrics"), ("POST", "/score"), ("POST", "/audit")):
+                assert (await http.request(method, route, json=BODY, headers=headers)).status_code == 401
+        with pytest.raises(aiohttp.WSServerHandshakeError):
+            await session.ws_connect(f"{http.base_url}/socket")
+        async with session.ws_connect(f"{http.base_url}/socket", headers={"Authorization": "Bearer right"}) as opened:
+            assert await opened.receive_str() == "hello"
+
+        monkeypatch.setenv("KERNELBENCH_ENV_TOKEN", "mistaken")
+        with pytest.raises(HostError, match="KERNELBENCH_ENV_TOKEN") as refused:
+            await client(http).__aenter__()
+        assert "mistaken" not in str(refused.value)
+
+
+async def test_without_a_token_web_pages_are_refused():
+    async with serving() as http:
+        assert (await http.post("/score", json=BODY)).json()["verdict"]["status"] == "wrong"
+        for headers in ({"Origin": "https://page.invalid"}, {"Origin": "null"}, {"Host": "rebound.invalid"}):
+            assert (await http.post("/score", json=BODY, headers=headers)).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["scorer", "--host", "0.0.0.0"], "only with a token"),
+        (["scorer", "--host", ""], "only with a token"),
+        (["scorer", "--port", "70000"], "--port"),
+        (["scorer", "--max-queue", "0"], "--max-queue"),
+        (["doctor", "--env.scorer", "slurm"], "expected local, modal, ray, or a URL"),
+        (["audit", "--env.problems", "starter", "--env.scorer", "http://me:pw@127.0.0.1:1"], "takes no password"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message, capsys):
+    assert cli.main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_explained(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert cli.main(["scorer", "--port", str(taken.getsockname()[1])]) == 1
+    assert "Cannot listen" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("extra", ["modal", "ray", "service"])
+def test_a_missing_extra_gives_the_install_command(extra, monkeypatch, capsys):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert cli.main(["scorer"] if extra == "service" else ["doctor", "--env.scorer", extra]) == 1
+    assert f"pip install 'kernelbench-env[{extra}]'" in "".join(capsys.readouterr())
+
+
+async def test_bad_requests_are_refused():
+    async def chunks():
+        for _ in range(9):
+            yield b" " * (MAX_REQUEST_BYTES // 8)
+
+    async with serving() as http:
+        for content in (b"", b"[]", b"{", b"\xff", b'{"problem": 1}', b'{"completion": "\\ud800"}', b"{}"):
+            assert (await http.post("/score", content=content)).status_code == 422
+        assert (await http.post("/score", json=BODY | {"protocol": "kernelbench"})).status_code == 422
+        assert (await http.post("/score", json=BODY | {"version": "9", "new": 1})).status_code == 409
+        assert (await http.post("/score", content=b" " * (MAX_REQUEST_BYTES + 1))).status_code == 413
+        assert (await http.post("/score", content=chunks())).status_code == 413
+        assert "kernelbench_open_requests 0.0" in (await http.get("/metrics")).text
+
+
+async def test_a_full_queue_holds_clients_back_until_one_leaves():
+    scorer = FakeScorer()
+    async with serving(scorer, max_queue=1) as http, client(http) as remote_scorer:
+        hanging = asyncio.create_task(http.post("/score", json=BODY | {"completion": "hang"}, timeout=None))
+        await until(lambda: scorer.scoring)
+        assert (await http.post("/score", json=BODY)).status_code == 429
+        waiting = asyncio.create_task(remote_scorer.score(PROBLEM, fresh()))
+        while "turned_away_total 1.0" in (await http.get("/metrics")).text:
+            await asyncio.sleep(0.01)
+        hanging.cancel()
+        assert (await waiting).status is Status.NO_CODE  # the fake's word on real code
+        assert scorer.most_at_once == 1
+        assert "kernelbench_abandoned_total 1.0" in (await http.get("/metrics")).text
+
+
+@pytest.mark.parametrize(
+    "rule", [{"protocol": "kernelbench"}, {"precision": "fp16"}, {"baseline": "compile"}, {"language": "triton"}]
+)
+async def test_a_client_with_other_rules_is_refused(rule):
+    async with serving() as http:
+        with pytest.raises(InputError, match="asks for {} {}".format(*next(iter(rule.items())))):
+            await client(http, **rule).__aenter__()
+
+
+async def test_other_deadlines_are_pointed_out(caplog):
+    async with serving() as http, client(http, run_timeout=5):
+        assert "run_timeout 60" in caplog.text
+
+
+async def test_a_service_that_goes_away_or_comes_back_changed(monkeypatch):
+    async with contextlib.AsyncExitStack() as stack:
+        async with serving() as http:
+            scorer, port = await stack.enter_async_context(client(http)), http.base_url.port
+        assert (await scorer.score(PROBLEM, fresh())).status is Status.UNSCORED
+
+        async with serving(port=port):
+            assert (await scorer.score(PROBLEM, fresh())).status is Status.NO_CODE
+
+        async with serving(unused := FakeScorer(), port, settings=ScoringSettings(precision="fp32")):
+            with pytest.raises(InputError, match="precision fp32"):
+                await scorer.score(PROBLEM, fresh())
+            assert unused.most_at_once == 0
+
+        other = FakeScorer()
+        other.device = other.device.model_copy(update={"name": "Another CPU"})
+        async with serving(other, port):
+            verdict = await scorer.score(PROBLEM, fresh())
+            assert verdict.status is Status.UNSCORED and "Another CPU" in verdict.feedback
+
+        monkeypatch.setattr(remote, "OUTAGE_SECONDS", 0)
+        with pytest.raises(HostError, match="has not answered"):
+            await scorer.score(PROBLEM, fresh())
+    with pytest.raises(HostError, match="Cannot reach"):
+        await client(http).__aenter__()
+
+
+async def test_a_service_with_no_device_left_stops_its_clients():
+    class Failed(FakeScorer):
+        async def score(self, problem, completion):
+            self.device_states = lambda: {"cpu": "out of service"}
+            raise HostError("No scoring device is left in service.")
+
+    async with serving(Failed()) as http, client(http) as scorer:
+        with pytest.raises(HostError, match="No scoring device is left"):
+            await scorer.score(PROBLEM, fresh())
+        assert (await http.get("/health")).status_code == 503
+        with pytest.raises(HostError, match="No device is left"):
+            await client(http).__aenter__()
+
+
+async def test_a_proxys_redirects_are_followed_only_on_its_own_host(monkeypatch):
+    monkeypatch.setenv("KERNELBENCH_ENV_MODAL_KEY", "wk-test")
+    keys, target = [], ["/health"]
+
+    def add_routes(app):
+        @app.get("/proxy/health")
+        def later(request: Request):
+            keys.append(request.headers.get("Modal-Key"))
+            return RedirectResponse(target[0], 303)
+
+    async with serving(add_routes=add_routes, behind_proxy=True) as http, serving() as elsewhere:
+        settings = ScoringSettings(scorer=f"{http.base_url}/proxy")
+        async with open_scorer(settings) as scorer:
+            assert (scorer.device.name, keys) == ("Fake CPU", ["wk-test"])
+        target[0] = f"{elsewhere.base_url}/health"
+        with pytest.raises(HostError, match="303"):
+            await open_scorer(settings).__aenter__()
