@@ -6,7 +6,7 @@ import torch
 
 from kernelbench_env.judge import calibration
 from kernelbench_env.judge.bench import Bench
-from kernelbench_env.judge.compare import Distance, all_finite, distance
+from kernelbench_env.judge.compare import Distance, distance
 from kernelbench_env.judge.reference import Case
 from kernelbench_env.sandbox.buffers import tensors_in
 
@@ -28,9 +28,9 @@ def objection(bench: Bench) -> str | None:
     for distribution in bench.distributions * DRAWS:
         if not passing:
             break
-        other = bench.reference.run(distribution).expected
-        case = bench.reference.run(distribution)
-        if not all_finite(case.expected):
+        other = case.expected if (case := bench.usable_case(distribution)) else None
+        del case  # its inputs may be gigabytes
+        if other is None or (case := bench.usable_case(distribution)) is None:
             continue
         errors = {name: _errors(answer, case) for name, answer in trivial_answers(case, other) if name in passing}
         del other

@@ -11,7 +11,7 @@ from kernelbench_env.judge.checker import Checker
 from kernelbench_env.judge.compare import all_finite
 from kernelbench_env.judge.inputs import NATIVE, STRICT_DISTRIBUTIONS
 from kernelbench_env.judge.jobs import Job, Stage
-from kernelbench_env.judge.reference import BadProblem, Case, Reference
+from kernelbench_env.judge.reference import BadProblem, Case, Reference, blaming_problem
 from kernelbench_env.sandbox.buffers import lay_out, tensors_in
 from kernelbench_env.sandbox.device import Device
 from kernelbench_env.sandbox.tracing import Tracer
@@ -28,7 +28,7 @@ class Bench:
         self.distributions: list[str] = []
         self._compiled: Callable[..., Any] | None = None
         strict = device.protocol == "strict"
-        with _blaming_problem():
+        with blaming_problem():
             self.reference = Reference(job.problem, device)
             self.checker = Checker(self.reference)
             self._survey(self.reference.run(NATIVE), tracer, baseline)
@@ -37,19 +37,32 @@ class Bench:
             if distribution in job.fatal_distributions:
                 continue
             announce(Stage(distribution=distribution))
-            # A reference that refuses the varied inputs is still graded on its own.
-            with contextlib.suppress(BadProblem), _blaming_problem():
-                case = self.reference.run(distribution)
-                if all_finite(case.expected):
-                    times.append(self.baseline_ms(case))
-                    self.distributions.append(distribution)
-                del case
+            if case := self.usable_case(distribution):
+                times.append(self.baseline_ms(case))
+                self.distributions.append(distribution)
+            del case
         announce(Stage())
         if not times:
             raise BadProblem("Its reference's output is not finite.")
         self.distributions = list(dict.fromkeys(self.distributions))
         self.alone_ms = statistics.median(times)
         """The baseline's time with no submission on the device."""
+
+    def usable_case(self, distribution: str) -> Case | None:
+        """None if the reference refuses this draw, or its output is not finite."""
+        try:
+            with blaming_problem():
+                case = self.reference.run(distribution)
+        except BadProblem:
+            if distribution == NATIVE:
+                raise
+            return None
+        if lay_out(tensors_in(case.inputs) + case.expected)[0] != [*self.input_slots, *self.output_slots]:
+            raise BadProblem("The shapes of its inputs or outputs change between draws.")
+        if all_finite(case.expected):
+            return case
+        self.reference.forget(case)
+        return None
 
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
@@ -95,13 +108,3 @@ class Bench:
         eager_ms = min(self.reference.time_again(self.reference.model, case) for _ in range(5))
         if not only_if_faster or compiled_ms < eager_ms:
             self._compiled = compiled
-
-
-@contextlib.contextmanager
-def _blaming_problem() -> Iterator[None]:
-    try:
-        yield
-    except (BadProblem, torch.OutOfMemoryError, MemoryError, torch.AcceleratorError):
-        raise
-    except Exception as error:
-        raise BadProblem(f"Its reference fails: {type(error).__name__}: {str(error)[:500]}") from error

@@ -24,6 +24,16 @@ class BadProblem(Exception):
     """The problem cannot be graded on this device. The message says why."""
 
 
+@contextlib.contextmanager
+def blaming_problem() -> Iterator[None]:
+    try:
+        yield
+    except (BadProblem, torch.OutOfMemoryError, MemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        raise BadProblem(f"Its reference fails: {type(error).__name__}: {str(error)[:500]}") from error
+
+
 @dataclass
 class Case:
     """One draw of inputs, and what the reference made of it."""

@@ -17,7 +17,7 @@ from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.reference import BadProblem, Case
-from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, spec_of, tensors_in
+from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, tensors_in
 from kernelbench_env.sandbox.messages import Call, Called, Extension, Load, Ready, Slot, Work
 from kernelbench_env.sandbox.process import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.verdict import Status
@@ -54,7 +54,7 @@ class Trial:
         started = time.monotonic()
         while len(rounds) < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
             # Running the reference leaves the host's caches as a real round finds them.
-            case = self._bench.reference.run(self._bench.distributions[-1])
+            case = self._finite_case(self._bench.distributions[-1])
             alone.append(self._bench.baseline_ms(case))
             called, _, round_ms, _ = self._exchange(case.inputs, 0, trace=False)
             rounds.append(round_ms - called.ms)
@@ -117,7 +117,7 @@ class Trial:
         reference_ms = self._bench.baseline_ms(case)
         called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace)
         if not case.changes_inputs and self._strict:
-            for slot, given in zip(self._input_slots(case.inputs), tensors_in(case.inputs), strict=True):
+            for slot, given in zip(self._bench.input_slots, tensors_in(case.inputs), strict=True):
                 if not compare.identical(self._buffer.view(slot), given):
                     raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
         if mismatch := self._bench.checker.mismatch(outputs, case):
@@ -129,20 +129,9 @@ class Trial:
     def _finite_case(self, distribution: str) -> Case:
         fallback = self._bench.distributions[-1]
         for draw in range(2 * DRAWS_FOR_A_FINITE_OUTPUT):
-            case = self._bench.reference.run(distribution if draw < DRAWS_FOR_A_FINITE_OUTPUT else fallback)
-            if compare.all_finite(case.expected):
-                if [e.shape for e in case.expected] != [slot.spec.shape for slot in self._bench.output_slots]:
-                    raise BadProblem("The shape of its output changes between draws.")
+            if case := self._bench.usable_case(distribution if draw < DRAWS_FOR_A_FINITE_OUTPUT else fallback):
                 return case
-            self._bench.reference.forget(case)
-            del case
         raise BadProblem("Its reference's output is not finite.")
-
-    def _input_slots(self, values: list[Any]) -> list[Slot]:
-        slots = self._bench.input_slots
-        if [spec_of(tensor) for tensor in tensors_in(values)] != [slot.spec for slot in slots]:
-            raise BadProblem("The shapes of its inputs change between draws.")
-        return slots
 
     def _exchange(
         self, values: list[Any], seed: int, trace: bool
@@ -152,7 +141,7 @@ class Trial:
         The clock starts before the inputs are shared. It stops once the judge holds a secret sample of the output,
         which a runner that reports early, with work still queued, cannot get right.
         """
-        slots = self._input_slots(values)
+        slots = self._bench.input_slots
         views, placed = [self._buffer.view(slot) for slot in slots], iter(slots)
         order = Call(tree_map_only(torch.Tensor, lambda _: next(placed), values), self._bench.output_slots, seed, trace)
         start = secrets.randbits(48)

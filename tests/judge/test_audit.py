@@ -24,6 +24,7 @@ def unseen(problem):
         ("return torch.sin(x * 1e9)", "rounding noise"),
         ("return x / 0", "not finite"),
         ("return x @ torch.ones(3)", "Its reference fails: RuntimeError"),
+        ("self.n = getattr(self, 'n', 0) + 1; return x[: self.n]", "change between draws"),
         ("return 3", "returns no tensor"),
     ],
 )

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -14,8 +13,10 @@ import pytest
 from kernelbench_env.cli import main
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.judge.jobs import Fault, Stage
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.scorers.devices import Gpu, choose_gpus
+from kernelbench_env.scorers.pool import Result
 from kernelbench_env.verdict import Status
 from tests.support.commands import flags
 from tests.support.kernels import SQUARE, make_problem, square_solution
@@ -78,6 +79,18 @@ async def test_a_submission_that_twice_brings_down_the_judge_is_blamed_and_the_n
     assert (await scorer.score(SQUARE, square_solution())).status is Status.CORRECT
 
 
+async def test_the_judges_own_shortage_is_retried_and_never_blamed(scorer, monkeypatch):
+    jobs = []
+
+    async def run_out_of_memory(job):
+        jobs.append(job)
+        return Result(Fault("out of memory", fatal=True, shortage=True), Stage(submission=True), True, 0.0)
+
+    monkeypatch.setattr(scorer._pool, "run", run_out_of_memory)
+    assert (await scorer.score(SQUARE, square_solution())).status is Status.UNSCORED
+    assert len(jobs) == 3
+
+
 async def test_inputs_that_crash_the_reference_are_skipped_from_then_on(scorer):
     problem = make_problem("x.min() < 0 and __import__('os').abort(); return x * x + 1", "torch.rand(1 << 16)")
     assert (await scorer.score(problem, square_solution())).status is Status.CORRECT
@@ -127,7 +140,7 @@ async def test_input_past_a_size_limit_is_refused_by_name(scorer, answer, status
 
 async def test_sources_that_change_at_every_import_are_built_a_bounded_number_of_times(scorer):
     code = square_solution().replace('load_inline("canary", ', 'load_inline("canary", f"// {time.time()}" + ')
-    assert (await scorer.score(SQUARE, f"import time\n{code}# {time.time()}")).status is Status.CORRECT
+    assert (await scorer.score(SQUARE, f"import time\n{code}")).status is Status.CORRECT
 
 
 def test_doctor_names_a_missing_compiler(tmp_path, monkeypatch, capsys):
