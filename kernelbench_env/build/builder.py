@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +18,11 @@ from typing import Any, TypeVar
 from kernelbench_env.build import diagnostics
 from kernelbench_env.build.cache import Entry
 from kernelbench_env.build.pipeline import Pipeline
-from kernelbench_env.build.process import Job, Stopped
+from kernelbench_env.build.process import BuildJob, Stopped
 from kernelbench_env.build.request import BuildRequest, inline_request
 from kernelbench_env.build.toolchain import Toolchain, probe
 from kernelbench_env.errors import HostError
+from kernelbench_env.tasks import SharedCalls, run_all
 
 T = TypeVar("T")
 
@@ -51,17 +52,11 @@ class BuildFailure:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _Obtained:
     entry: Entry | None  # None after a timeout
     cached: bool
     seconds: float = 0.0
     cpu_seconds: float = 0.0
-
-
-@dataclass
-class _Shared:
-    task: asyncio.Future[Any]
-    waiters: int = 0
 
 
 class Builder:
@@ -76,7 +71,7 @@ class Builder:
         self._preparing = asyncio.Semaphore(max(workers, 2))
         self._threads = ThreadPoolExecutor(workers + _SPARE_THREADS, thread_name_prefix="build")
         self._pipeline: Pipeline | None = None
-        self._in_flight: dict[Hashable, _Shared] = {}
+        self._in_flight = SharedCalls[Any]()
         self._counts: Counter[str] = Counter()
         self._cpu_seconds = 0.0
         self._prepare_seconds = 0.0
@@ -94,10 +89,10 @@ class Builder:
         await self._prepare(pipeline, cuda)
         if pipeline.prebuilt is not None:  # a stock build would cost a minute
             request = _known_good(cuda)
-            outcome = await self._outcome(pipeline, request, float("inf"))
-            if outcome.entry and outcome.entry.errors:
+            obtained = await self._obtain(pipeline, request, float("inf"))
+            if obtained.entry and obtained.entry.errors:
                 pipeline.cache.forget(pipeline.key(request))
-                message = diagnostics.render(outcome.entry.errors, request.files(), "")
+                message = diagnostics.render(obtained.entry.errors, request.files(), "")
                 raise HostError(f"This host cannot build a known-good extension ({pipeline.toolchain}):\n{message}")
 
     async def build(self, request: BuildRequest, *, timeout: float, source: str = "") -> Built | BuildFailure:
@@ -108,27 +103,29 @@ class Builder:
                 raise HostError(pipeline.toolchain.cuda_problem)
             return BuildFailure(f"CUDA code cannot be built. {pipeline.toolchain.cuda_problem}", False, 0.0)
         joined = (pipeline.key(request), timeout) in self._in_flight
-        outcome = await self._outcome(pipeline, request, timeout)
-        entry, cached = outcome.entry, outcome.cached or joined
-        cpu_seconds = 0.0 if cached else outcome.cpu_seconds
+        obtained = await self._obtain(pipeline, request, timeout)
+        entry, cached = obtained.entry, obtained.cached or joined
+        cpu_seconds = 0.0 if cached else obtained.cpu_seconds
         self._cpu_seconds += cpu_seconds
         self._counts.update(requests=1, cached=int(cached), timeouts=int(entry is None))
         if entry is None:
             message = f"The build did not finish within {timeout:g} s."
-            return BuildFailure(message, True, outcome.seconds, cpu_seconds=cpu_seconds)
+            return BuildFailure(message, True, obtained.seconds, cpu_seconds=cpu_seconds)
         self._counts.update(
             compiled=int(not cached), fast=int(entry.fast and not cached), failed=int(bool(entry.errors))
         )
         if entry.errors:
             message = await self._in_thread(lambda job: diagnostics.render(entry.errors, request.files(), source))
-            return BuildFailure(message, False, outcome.seconds, entry.fast, cached, cpu_seconds)
+            return BuildFailure(message, False, obtained.seconds, entry.fast, cached, cpu_seconds)
         path = pipeline.cache.library(pipeline.key(request))
-        return Built(path, request.module_name, entry.fast, cached, outcome.seconds, cpu_seconds, entry.imports)
+        return Built(path, request.module_name, entry.fast, cached, obtained.seconds, cpu_seconds, entry.imports)
 
     async def build_library(self, source: str) -> Path:
         """Builds a trusted C++ file of ours against libtorch, for ctypes."""
         pipeline = await self._probed()
-        return await self._shared(source, lambda: self._in_thread(lambda job: pipeline.build_library(job, source)))
+        return await self._in_flight.call(
+            source, lambda: self._in_thread(lambda job: pipeline.build_library(job, source))
+        )
 
     def metrics(self) -> dict[str, float]:
         counts = self._counts
@@ -145,45 +142,40 @@ class Builder:
         }
 
     async def _probed(self) -> Pipeline:
-        def make(job: Job) -> Pipeline:
+        def make(job: BuildJob) -> Pipeline:
             toolchain = probe(job, self._folder / "toolchains", self._capability)
             return Pipeline(self._folder, toolchain, self._cache_bytes, self._fast)
 
         if self._pipeline is None:
-            pipeline = await self._shared("probe", lambda: self._in_thread(make))
+            pipeline = await self._in_flight.call("probe", lambda: self._in_thread(make))
             self._pipeline = self._pipeline or pipeline
         return self._pipeline
 
     async def _prepare(self, pipeline: Pipeline, cuda: bool) -> None:
-        async def step(work: Callable[[Job], object]) -> None:
+        async def step(work: Callable[[BuildJob], object]) -> None:
             async with self._preparing:
                 await self._in_thread(work)
 
         async def steps() -> None:
             started = time.monotonic()
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for work in pipeline.prebuilt.steps(cuda) if pipeline.prebuilt else ():
-                        group.create_task(step(work))
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
+            await run_all(map(step, pipeline.prebuilt.steps(cuda) if pipeline.prebuilt else ()))
             self._prepare_seconds += time.monotonic() - started
 
-        await self._shared(("prepare", cuda), steps)
+        await self._in_flight.call(("prepare", cuda), steps)
 
-    async def _outcome(self, pipeline: Pipeline, request: BuildRequest, timeout: float) -> _Outcome:
+    async def _obtain(self, pipeline: Pipeline, request: BuildRequest, timeout: float) -> _Obtained:
         key = pipeline.key(request)
 
-        def compile_(job: Job) -> _Outcome:
+        def compile_(job: BuildJob) -> _Obtained:
             try:
                 entry: Entry | None = pipeline.build(job, request)
             except Stopped:
                 entry = None
-            return _Outcome(entry, False, job.seconds, job.cpu_seconds)
+            return _Obtained(entry, False, job.seconds, job.cpu_seconds)
 
-        async def obtain() -> _Outcome:
+        async def look_up_or_compile() -> _Obtained:
             if entry := await self._in_thread(lambda job: pipeline.cache.get(key)):
-                return _Outcome(entry, cached=True)
+                return _Obtained(entry, cached=True)
             with self._counting("queued"):
                 await self._slots.acquire()
             try:
@@ -192,7 +184,7 @@ class Builder:
             finally:
                 self._slots.release()
 
-        return await self._shared((key, timeout), obtain)
+        return await self._in_flight.call((key, timeout), look_up_or_compile)
 
     @contextlib.contextmanager
     def _counting(self, gauge: str) -> Iterator[None]:
@@ -202,22 +194,8 @@ class Builder:
         finally:
             self._counts[gauge] -= 1
 
-    async def _shared(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
-        if key not in self._in_flight:
-            self._in_flight[key] = _Shared(asyncio.ensure_future(work()))
-        shared = self._in_flight[key]
-        shared.waiters += 1
-        try:
-            return await asyncio.shield(shared.task)
-        finally:
-            shared.waiters -= 1
-            if not shared.waiters:
-                del self._in_flight[key]
-                if shared.task.cancel():
-                    await asyncio.wait([shared.task])
-
-    async def _in_thread(self, work: Callable[[Job], T], timeout: float = float("inf")) -> T:
-        job = Job(timeout)
+    async def _in_thread(self, work: Callable[[BuildJob], T], timeout: float = float("inf")) -> T:
+        job = BuildJob(timeout)
         future = asyncio.get_running_loop().run_in_executor(self._threads, work, job)
         try:
             return await asyncio.shield(future)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from kernelbench_env.build.diagnostics import Diagnostic
-from kernelbench_env.build.process import Job
+from kernelbench_env.build.process import BuildJob
 
 # A path that was handed out must outlive its runner's wait for the device.
 IN_USE_SECONDS = 600
@@ -86,7 +86,7 @@ class BuildCache:
                 total -= sizes[key]
 
 
-def made_once(job: Job, path: Path, make: Callable[[Path], object]) -> Path:
+def made_once(job: BuildJob, path: Path, make: Callable[[Path], object]) -> Path:
     """Returns `path`, which `make` fills under another name unless some process has already done so."""
     if not path.exists():
         with job.holding(path.with_name(f"{path.name}.lock")):

@@ -23,7 +23,7 @@ _WHOLE_OF_TORCH = {"torch/extension.h", "torch/torch.h"}
 _COVERED_BY_LIGHT = _WHOLE_OF_TORCH | {"torch/all.h", "torch/types.h", "ATen/ATen.h"}
 
 
-class Rejected(Exception):
+class CompileError(Exception):
     """Errors that are surely the submission's."""
 
     def __init__(self, errors: Errors) -> None:
@@ -31,7 +31,7 @@ class Rejected(Exception):
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     """All that can be decided without a compiler."""
 
     files: dict[str, str]
@@ -42,7 +42,7 @@ class Plan:
     host_flags: HostFlags = HostFlags()  # noqa: RUF009 (frozen)
 
 
-def plan(request: BuildRequest, toolchain: Toolchain) -> Plan:
+def plan(request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
     if request.sources or request.include_paths or not request.implicit_headers:
         raise NotUnderstood("the submission chooses its own files or headers")
     files = request.files()
@@ -52,7 +52,7 @@ def plan(request: BuildRequest, toolchain: Toolchain) -> Plan:
         raise NotUnderstood("unusual line ends")
     main_flags, link_flags = flags.host_flags(request.cflags, toolchain.cpp.cflags), flags.link_flags(request.ldflags)
     if CUDA not in files:
-        return Plan(files, main_flags, link_flags)
+        return BuildPlan(files, main_flags, link_flags)
     if not request.with_cuda or toolchain.cuda is None:
         raise NotUnderstood("CUDA sources without CUDA")
     nvcc_flags, host_flags = flags.cuda_flags(request.cuda_cflags, toolchain.cuda.cuda_cflags)
@@ -60,7 +60,7 @@ def plan(request: BuildRequest, toolchain: Toolchain) -> Plan:
         halves = split(files[CUDA])
     except Unbalanced as error:
         raise _unbalanced(error, files[CUDA], request) from None
-    return Plan(files, main_flags, link_flags, halves, tuple(nvcc_flags), host_flags)
+    return BuildPlan(files, main_flags, link_flags, halves, tuple(nvcc_flags), host_flags)
 
 
 def _unbalanced(error: Unbalanced, text: str, request: BuildRequest) -> Exception:
@@ -71,7 +71,7 @@ def _unbalanced(error: Unbalanced, text: str, request: BuildRequest) -> Exceptio
             return NotUnderstood("brackets that depend on the preprocessor")
     if re.search(r"<%|%>|<:(?!:)|:>|\\\n", DIRECTIVE.sub("", masked(text))):
         return NotUnderstood("digraphs or spliced lines")
-    return Rejected((Diagnostic(text=str(error), file=CUDA, line=text.count("\n", 0, error.position) + 1),))
+    return CompileError((Diagnostic(text=str(error), file=CUDA, line=text.count("\n", 0, error.position) + 1),))
 
 
 class FastBuild:
@@ -87,7 +87,7 @@ class FastBuild:
         self._objects: list[str] = []
 
     def run(self) -> None:
-        """Leaves the library in the workshop, under the module's name, or raises Rejected or NotUnderstood."""
+        """Leaves the library in the workshop, under the module's name, or raises CompileError or NotUnderstood."""
         steps: list[Callable[[], None]] = [self._main]
         if (halves := self._plan.halves) is not None:
             # The host object says which template kernels are needed. Otherwise a kernel's errors matter most.
@@ -107,7 +107,7 @@ class FastBuild:
         errors = self._host_code(MAIN, self._plan.files[MAIN], "", self._plan.main_flags)
         if errors:
             # The stock build gives g++ this same text, but an error with no line may come from how we called it.
-            raise Rejected(errors) if errors[0].file else NotUnderstood(errors[0].text)
+            raise CompileError(errors) if errors[0].file else NotUnderstood(errors[0].text)
 
     def _host_half(self, halves: Halves) -> None:
         code = masked(halves.host)
@@ -118,7 +118,7 @@ class FastBuild:
         errors = self._host_code(CUDA, halves.host, prelude, self._plan.host_flags, has_everything)
         if errors:
             sure = blame.holds_under_nvcc(errors[0], halves, self._prebuilt.nvcc_words(self._shop.job))
-            raise Rejected(errors) if sure else NotUnderstood(errors[0].text)
+            raise CompileError(errors) if sure else NotUnderstood(errors[0].text)
 
     def _host_code(self, file: str, text: str, prelude: str, options: HostFlags, may_use_full: bool = True) -> Errors:
         """Compiles with the lightest header that will do. Returns errors only if the full header has them too."""
@@ -161,7 +161,7 @@ class FastBuild:
         if not result.ok:
             errors = diagnostics.parse(result.output, self._plan.files)
             sure = blame.holds_with_host_half(errors[0], halves, text)
-            raise Rejected(errors) if sure else NotUnderstood(errors[0].text)
+            raise CompileError(errors) if sure else NotUnderstood(errors[0].text)
         self._objects.append("device.o")
 
     def _instantiations(self, halves: Halves) -> str:

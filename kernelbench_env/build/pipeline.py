@@ -7,9 +7,9 @@ from pathlib import Path
 from kernelbench_env.build import stock, symbols
 from kernelbench_env.build.cache import BuildCache, Entry, made_once
 from kernelbench_env.build.diagnostics import Diagnostic
-from kernelbench_env.build.fast import FastBuild, Rejected
+from kernelbench_env.build.fast import CompileError, FastBuild
 from kernelbench_env.build.prebuilt import RECIPE, Prebuilt
-from kernelbench_env.build.process import Job, Workshop
+from kernelbench_env.build.process import BuildJob, Workshop
 from kernelbench_env.build.request import BuildRequest
 from kernelbench_env.build.text import NotUnderstood
 from kernelbench_env.build.toolchain import Toolchain
@@ -34,15 +34,15 @@ class Pipeline:
         parts = [request.key, toolchain, _VERSION, RECIPE if self.prebuilt else "stock"]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
-    def build(self, job: Job, request: BuildRequest) -> Entry:
+    def build(self, job: BuildJob, request: BuildRequest) -> Entry:
         if self.prebuilt is not None:
             self.prebuilt.folder.mkdir(parents=True, exist_ok=True)
             with self.toolchain.workshop(job, self.prebuilt.folder) as shop:
                 try:
                     FastBuild(shop, request, self.toolchain, self.prebuilt).run()
                     return self._store(shop, request, (), fast=True)
-                except Rejected as rejected:
-                    return self._store(shop, request, rejected.errors, fast=True)
+                except CompileError as failure:
+                    return self._store(shop, request, failure.errors, fast=True)
                 except NotUnderstood as reason:
                     logger.debug("%s takes the stock build: %s", request.name, reason)
                 except (AssertionError, LookupError, RecursionError, ValueError):
@@ -50,7 +50,7 @@ class Pipeline:
         with self.toolchain.workshop(job) as shop:
             return self._store(shop, request, stock.build(shop, request), fast=False)
 
-    def build_library(self, job: Job, source: str) -> Path:
+    def build_library(self, job: BuildJob, source: str) -> Path:
         commands = self.toolchain.cpp
         folders = [flag[2:] for flag in commands.ldflags if flag.startswith("-L")]
         command = [self.toolchain.cxx, *commands.cflags, "-O2", "-shared", "library.cpp", "-o", "library.so"]

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kernelbench_env.build.cache import IN_USE_SECONDS, made_once, remove_unused
-from kernelbench_env.build.process import Job, Workshop
+from kernelbench_env.build.process import BuildJob, Workshop
 from kernelbench_env.build.text import NotUnderstood, defined_macros, words
 from kernelbench_env.build.toolchain import Toolchain
 from kernelbench_env.errors import HostError
@@ -57,7 +57,7 @@ class Prebuilt:
         self._vocabulary: Vocabulary | None = None
         self._nvcc_words: frozenset[str] | None = None
 
-    def steps(self, cuda: bool) -> list[Callable[[Job], object]]:
+    def steps(self, cuda: bool) -> list[Callable[[BuildJob], object]]:
         """What nearly every run needs, longest first. They may run in parallel."""
         return [
             lambda job: self.header(job, "full", ()),
@@ -69,7 +69,7 @@ class Prebuilt:
             lambda job: remove_unused(self.folder.parent, _UNUSED_SECONDS, spare=1),
         ]
 
-    def header(self, job: Job, weight: Weight, codegen: tuple[str, ...]) -> Path:
+    def header(self, job: BuildJob, weight: Weight, codegen: tuple[str, ...]) -> Path:
         """The path to give to -include. g++ finds the precompiled form beside it."""
         usual = codegen == () or (weight, codegen) == ("light", ("-O3",))
         folder = self.folder / ("usual" if usual else "unusual") / _digest(_HEADER_RECIPES[weight], codegen)
@@ -98,12 +98,12 @@ class Prebuilt:
         os.utime(folder)
         return folder / f"{weight}.h"
 
-    def binding(self, job: Job) -> Path:
+    def binding(self, job: BuildJob) -> Path:
         command = [*self._compile, "-O1", "-fvisibility=hidden", "-c", "binding.cpp", "-o", "output"]
         path = self.folder / f"binding-{_digest(NATIVE['binding.cpp'], NATIVE['binding.h'])}.o"
         return self._made(job, path, lambda shop: shop.must_run(command, "compile pybind11"))
 
-    def link_stubs(self, job: Job) -> Path:
+    def link_stubs(self, job: BuildJob) -> Path:
         """A folder of empty libraries named like torch's, whose symbol tables take the linker a second to read."""
         for name in ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python"):
             command = [self._toolchain.cxx, "-shared", "-nostdlib", f"-Wl,-soname,lib{name}.so", "-o", "output"]
@@ -114,7 +114,7 @@ class Prebuilt:
             )
         return self.folder / "stubs"
 
-    def vocabulary(self, job: Job) -> Vocabulary:
+    def vocabulary(self, job: BuildJob) -> Vocabulary:
         def make(shop: Workshop) -> None:
             def preprocessed(header: str, *flags: str) -> str:
                 shop.must_run(
@@ -136,7 +136,7 @@ class Prebuilt:
             self._vocabulary = Vocabulary.model_validate_json(path.read_bytes())
         return self._vocabulary
 
-    def nvcc_words(self, job: Job) -> frozenset[str]:
+    def nvcc_words(self, job: BuildJob) -> frozenset[str]:
         """The names that CUDA's and torch's headers declare to nvcc and not to g++."""
         toolchain = self._toolchain
         assert toolchain.cuda is not None
@@ -160,7 +160,7 @@ class Prebuilt:
             self._nvcc_words = frozenset(path.read_text().split())
         return self._nvcc_words
 
-    def _made(self, job: Job, path: Path, make: Callable[[Workshop], object]) -> Path:
+    def _made(self, job: BuildJob, path: Path, make: Callable[[Workshop], object]) -> Path:
         with job.aside() as errand:
 
             def fill(partial: Path) -> None:
@@ -174,7 +174,7 @@ class Prebuilt:
         return path
 
     @contextlib.contextmanager
-    def _workshop(self, job: Job) -> Iterator[Workshop]:
+    def _workshop(self, job: BuildJob) -> Iterator[Workshop]:
         with self._toolchain.workshop(job) as shop:
             for name, text in SOURCES.items():
                 shop.write(name, text)

@@ -38,7 +38,7 @@ class Stopped(Exception):
     """The job was cancelled or ran out of time, and its compilers are gone."""
 
 
-class Job:
+class BuildJob:
     """The deadline, the cancellation and the CPU time of one build."""
 
     def __init__(self, timeout: float = float("inf"), cancelled: threading.Event | None = None) -> None:
@@ -56,9 +56,9 @@ class Job:
             raise Stopped
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator["Job"]:
+    def aside(self) -> Iterator["BuildJob"]:
         """A job for work that is not this submission's doing. Its time is not charged to this one."""
-        other = Job(cancelled=self.cancelled)
+        other = BuildJob(cancelled=self.cancelled)
         try:
             yield other
         finally:
@@ -80,7 +80,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     ok: bool
     output: str
 
@@ -89,7 +89,7 @@ class Result:
 class Workshop:
     """A private folder, and the only place where its commands can write."""
 
-    job: Job
+    job: BuildJob
     policy: confinement.Policy
     variables: Mapping[str, str]
 
@@ -122,7 +122,7 @@ class Workshop:
         finally:
             os.close(descriptor)
 
-    def run(self, argv: Sequence[str]) -> Result:
+    def run(self, argv: Sequence[str]) -> CommandResult:
         self.job.check()
         variables = confinement.environment(self.policy)
         path = os.pathsep.join(filter(None, [self.variables.get("PATH"), variables.get("PATH")]))
@@ -148,7 +148,7 @@ class Workshop:
                 self.job.cpu_seconds += usage.ru_utime + usage.ru_stime
         if process.returncode:
             self._blame_host(argv[0], process.returncode, output)
-        return Result(process.returncode == 0, output)
+        return CommandResult(process.returncode == 0, output)
 
     def must_run(self, argv: Sequence[str], purpose: str) -> str:
         """Runs a command on our own code, so that a failure can only be the host's."""
@@ -186,7 +186,9 @@ class Workshop:
 
 
 @contextlib.contextmanager
-def workshop(job: Job, readable: Sequence[Path] = (), variables: Mapping[str, str] | None = None) -> Iterator[Workshop]:
+def workshop(
+    job: BuildJob, readable: Sequence[Path] = (), variables: Mapping[str, str] | None = None
+) -> Iterator[Workshop]:
     with confinement.private_folder() as folder:
         yield Workshop(job, confinement.Policy(folder=folder, readable=tuple(readable)), variables or {})
 

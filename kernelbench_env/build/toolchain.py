@@ -16,7 +16,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelbench_env.build.cache import made_once
-from kernelbench_env.build.process import Job, Workshop, workshop
+from kernelbench_env.build.process import BuildJob, Workshop, workshop
 from kernelbench_env.errors import HostError
 
 DEFAULT_CAPABILITY = "9.0"
@@ -60,7 +60,7 @@ class Toolchain(BaseModel):
     def nvcc(self) -> str:
         return f"{self.cuda_home}/bin/nvcc"
 
-    def workshop(self, job: Job, *readable: Path) -> AbstractContextManager[Workshop]:
+    def workshop(self, job: BuildJob, *readable: Path) -> AbstractContextManager[Workshop]:
         return workshop(job, (*self.readable, *readable), self.variables)
 
     def check_present(self) -> None:
@@ -70,7 +70,7 @@ class Toolchain(BaseModel):
                 raise HostError(f"{program} has gone.")
 
 
-def probe(job: Job, folder: Path, capability: str | None) -> Toolchain:
+def probe(job: BuildJob, folder: Path, capability: str | None) -> Toolchain:
     """Asks torch once, and again only when torch or a compiler has changed."""
     capability = capability or DEFAULT_CAPABILITY
     cxx = _program(os.environ.get("CXX") or "g++", "a C++ compiler; install g++")
@@ -157,7 +157,7 @@ def _program(name: str, hint: str) -> str:
     return os.path.abspath(path)
 
 
-def _cuda_home(job: Job) -> Path | None:
+def _cuda_home(job: BuildJob) -> Path | None:
     """The toolkit's real folder. torch guesses it from nvcc's path, which is wrong when that is a wrapper script."""
     named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = f"{named}/bin/nvcc" if named else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
@@ -174,7 +174,7 @@ def _cuda_home(job: Job) -> Path | None:
     raise HostError(f"{nvcc} has no cuda_runtime.h and libcudart.so beside it. Set CUDA_HOME to the CUDA toolkit.")
 
 
-def _wrapped_toolkits(job: Job, nvcc: Path) -> list[Path]:
+def _wrapped_toolkits(job: BuildJob, nvcc: Path) -> list[Path]:
     with workshop(job, [nvcc.parent]) as shop:
         steps = shop.run([str(nvcc), "--dryrun", "-E", "-x", "cu", "/dev/null"]).output
     with nvcc.open(errors="replace") as script:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernelbench_env.build.cache import BuildCache, Entry, made_once
-from kernelbench_env.build.process import Job, workshop
+from kernelbench_env.build.process import BuildJob, workshop
 
 
 def store(cache, key, size=100_000):
@@ -53,12 +53,12 @@ def test_a_shared_file_is_made_once_despite_a_killed_makers_leftovers(tmp_path):
         path.write_text("whole")
 
     with ThreadPoolExecutor(4) as pool:
-        texts = list(pool.map(lambda _: made_once(Job(), tmp_path / "x", make).read_text(), range(4)))
+        texts = list(pool.map(lambda _: made_once(BuildJob(), tmp_path / "x", make).read_text(), range(4)))
     assert texts == ["whole"] * 4 and len(calls) == 1
 
 
 @pytest.mark.parametrize("command", ["ln -s /etc/passwd out", "mkfifo out", "mkdir out", "echo too long > out"])
 def test_only_a_plain_file_of_a_sane_size_leaves_a_workshop(tmp_path, command):
-    with workshop(Job()) as shop:
+    with workshop(BuildJob()) as shop:
         shop.run(["sh", "-c", command])
         assert not shop.copy_out("out", tmp_path / "copy", max_bytes=4)

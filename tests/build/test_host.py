@@ -11,7 +11,7 @@ import pytest
 
 from kernelbench_env.build import process, toolchain
 from kernelbench_env.build.builder import Builder, BuildFailure
-from kernelbench_env.build.process import Job, workshop
+from kernelbench_env.build.process import BuildJob, workshop
 from kernelbench_env.build.request import inline_request
 from kernelbench_env.errors import HostError
 
@@ -50,7 +50,7 @@ async def test_the_toolkit_is_found_behind_a_wrapper_script(builder, tmp_path, m
     wrapper.write_text(f'#!/bin/sh\nexec {builder.toolchain.nvcc} "$@"\n')
     wrapper.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert toolchain._cuda_home(Job()) == builder.toolchain.cuda_home
+    assert toolchain._cuda_home(BuildJob()) == builder.toolchain.cuda_home
 
 
 async def test_an_unusable_cache_folder_is_the_hosts_fault(tmp_path):
@@ -60,13 +60,13 @@ async def test_an_unusable_cache_folder_is_the_hosts_fault(tmp_path):
 
 
 def test_a_killed_compiler_is_the_hosts_fault():
-    with workshop(Job()) as shop, pytest.raises(HostError, match="killed"):
+    with workshop(BuildJob()) as shop, pytest.raises(HostError, match="killed"):
         shop.run(["sh", "-c", "kill -9 $$"])
 
 
 def test_a_full_disk_is_the_hosts_fault_only_if_it_is_full(monkeypatch):
     command = ["sh", "-c", "echo No space left on device; exit 1"]
-    with workshop(Job()) as shop:
+    with workshop(BuildJob()) as shop:
         assert not shop.run(command).ok
         monkeypatch.setattr(process, "MIN_FREE_BYTES", shutil.disk_usage(shop.folder).total)
         with pytest.raises(HostError, match="full"):
@@ -74,7 +74,7 @@ def test_a_full_disk_is_the_hosts_fault_only_if_it_is_full(monkeypatch):
 
 
 def test_compilers_end_when_their_owner_is_killed():
-    script = "from kernelbench_env.build.process import *\nwith workshop(Job()) as shop: shop.run(['sleep', '600'])"
+    script = "from kernelbench_env.build.process import *\nwith workshop(BuildJob()) as w: w.run(['sleep', '600'])"
     with subprocess.Popen([sys.executable, "-c", script]) as owner:
         while "sleep" not in [child.name() for child in psutil.Process(owner.pid).children(recursive=True)]:
             assert owner.poll() is None
