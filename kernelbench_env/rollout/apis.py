@@ -15,7 +15,7 @@ _UNFILTERED = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "presence_p
 
 
 @dataclass(frozen=True)
-class Request:
+class SamplingRequest:
     model: str
     prompt: Prompt
     count: int
@@ -35,11 +35,11 @@ class Choice:
 class Api:
     name: str
     path: str
-    body: Callable[[Request], Json]
+    body: Callable[[SamplingRequest], Json]
     choices: Callable[[Json], list[Choice]]
 
 
-def _common(request: Request) -> Json:
+def _common(request: SamplingRequest) -> Json:
     return {"n": request.count, "temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
 
 
@@ -51,7 +51,7 @@ def _exact(tokens: list[int], logprobs: list[float]) -> tuple[list[int], list[fl
     return tokens, logprobs
 
 
-def _completions_body(request: Request, logprobs: int) -> Json:
+def _completions_body(request: SamplingRequest, logprobs: int) -> Json:
     return {
         "model": request.model,
         "prompt": request.prompt.tokens,
@@ -79,7 +79,7 @@ def _llama_cpp_choices(answer: Json) -> list[Choice]:
     return choices
 
 
-def _generate_body(request: Request) -> Json:
+def _generate_body(request: SamplingRequest) -> Json:
     return {
         "prompt": {"prompt_token_ids": request.prompt.tokens},
         "max_tokens": request.sampling.max_tokens,
@@ -98,7 +98,7 @@ def _generate_choices(answer: Json) -> list[Choice]:
     return choices
 
 
-def _chat_body(request: Request, **extra: Any) -> Json:
+def _chat_body(request: SamplingRequest, **extra: Any) -> Json:
     body = {"model": request.model, "messages": request.prompt.messages, **_common(request), **extra}
     if effort := request.settings.reasoning_effort:
         body["reasoning_effort"] = effort
@@ -107,7 +107,7 @@ def _chat_body(request: Request, **extra: Any) -> Json:
     return body
 
 
-def _self_hosted_chat_body(request: Request) -> Json:
+def _self_hosted_chat_body(request: SamplingRequest) -> Json:
     switch = {"enable_thinking": request.settings.thinking_mode}
     return _chat_body(request, max_tokens=request.sampling.max_tokens, chat_template_kwargs=switch, **_UNFILTERED)
 

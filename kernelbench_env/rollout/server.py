@@ -14,7 +14,7 @@ from typing import Any
 import tenacity
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.rollout.apis import APIS, Api, Choice, Request
+from kernelbench_env.rollout.apis import APIS, Api, Choice, SamplingRequest
 from kernelbench_env.rollout.connection import Connection, OutageError, ServerFaultError
 from kernelbench_env.rollout.policy import Completion, Prompt, Sampling, SamplingError
 from kernelbench_env.rollout.tokenizer import BYTES, ChatTokenizer
@@ -89,7 +89,7 @@ class InferenceServer:
         try:
             while (missing := count - len(choices)) > 0:  # some servers ignore n
                 sizes = [min(size, missing - start) for start in range(0, missing, size)]
-                requests = [Request(self.model, prompt, n, sampling, self._settings) for n in sizes]
+                requests = [SamplingRequest(self.model, prompt, n, sampling, self._settings) for n in sizes]
                 for batch in await run_all(map(self._ask_patiently, requests)):
                     choices += batch
         finally:
@@ -111,7 +111,7 @@ class InferenceServer:
         prompt = self._tokenizer.prompt("", [{"role": "user", "content": "Say hello."}])
         sampling = Sampling(_PROBE_TOKENS, self._settings.temperature, self._settings.top_p)
         seconds = min(_PROBE_SECONDS, self._server.timeout)
-        choices = await self._ask(api, Request(self.model, prompt, 1, sampling, self._settings), seconds)
+        choices = await self._ask(api, SamplingRequest(self.model, prompt, 1, sampling, self._settings), seconds)
         if choices[0].exact and not self._spells(choices[0].exact[0], choices[0].text):
             if self._tokenizer.name == BYTES:
                 raise SamplingError(f"its token ids are not those of the `{BYTES}` tokenizer")
@@ -122,7 +122,7 @@ class InferenceServer:
         if self._per_request > 1:
             batch, self._per_request = self._per_request, 1
             with contextlib.suppress(SamplingError):  # a server may refuse n > 1
-                request = Request(self.model, prompt, batch, sampling, self._settings)
+                request = SamplingRequest(self.model, prompt, batch, sampling, self._settings)
                 self._per_request = min(batch, len(await self._ask(api, request, seconds)))
 
     def _spells(self, tokens: list[int], text: str) -> bool:
@@ -131,7 +131,7 @@ class InferenceServer:
         said, *ours = (re.sub(r"[^A-Za-z0-9]", "", reading) for reading in readings)
         return any(said in reading for reading in ours)
 
-    async def _ask(self, api: Api, request: Request, seconds: float) -> list[Choice]:
+    async def _ask(self, api: Api, request: SamplingRequest, seconds: float) -> list[Choice]:
         async with self._slots:
             answer = await self.connection.call(api.path, api.body(request), seconds)
         try:
@@ -144,7 +144,7 @@ class InferenceServer:
             raise OutageError("the server aborted the request")
         return choices
 
-    async def _ask_patiently(self, request: Request) -> list[Choice]:
+    async def _ask_patiently(self, request: SamplingRequest) -> list[Choice]:
         faults = 0
 
         def worth_retrying(error: BaseException) -> bool:
