@@ -7,6 +7,7 @@ modal run modal_deploy.py::NAME --help  gpu_tests, score, job, train or inspect
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import modal
 
@@ -25,7 +26,8 @@ with modal_run.clear_errors():
 
 app = modal.App(deployment.app_name())
 volume = modal.Volume.from_name(f"{deployment.app_name()}-runs", create_if_missing=True)
-read_only = volume.with_mount_options(read_only=True)
+RUNS: dict[Any, Any] = {VOLUME_PATH: volume}
+RUNS_READ_ONLY: dict[Any, Any] = {VOLUME_PATH: volume.with_mount_options(read_only=True)}
 
 # nvcc and torch must be of one CUDA version.
 libraries = (
@@ -58,9 +60,9 @@ trainer_image = image.pip_install(*TRAINER_PACKAGES) if TRAINER_PACKAGES else im
 tests_image = image.pip_install("pytest", "pytest-asyncio", "pytest-timeout")
 tests_image = with_files(tests_image, "tests", "pyproject.toml", target="/opt/checks")
 
-SIZE = {"cpu": deployment.WORKER_CORES, "memory": deployment.WORKER_MEMORY_MIB}
+SIZE: dict[str, Any] = {"cpu": deployment.WORKER_CORES, "memory": deployment.WORKER_MEMORY_MIB}
 UNTRUSTED = {"image": image, "block_network": True, "restrict_modal_access": True, "timeout": HOUR, **SIZE}
-SCALING = {"gpu": GPU, "max_containers": 16, "scaledown_window": 300, "startup_timeout": HOUR // 2}
+SCALING: dict[str, Any] = {"gpu": GPU, "max_containers": 16, "scaledown_window": 300, "startup_timeout": HOUR // 2}
 concurrent = modal.concurrent(max_inputs=deployment.MAX_INPUTS, target_inputs=deployment.TARGET_INPUTS)
 
 
@@ -111,24 +113,24 @@ async def run_score(problem: str, completion: str, settings: str, profile: bool)
     return await checks.score(problem, completion, settings, profile)
 
 
-@app.function(image=installed, volumes={VOLUME_PATH: volume}, allow_pickle=False)
+@app.function(image=installed, volumes=RUNS, allow_pickle=False)
 def keep_file(path: str, content: bytes) -> None:
     (VOLUME_PATH / path).parent.mkdir(parents=True, exist_ok=True)
     (VOLUME_PATH / path).write_bytes(content)
     volume.commit()
 
 
-@app.function(image=trainer_image, volumes={VOLUME_PATH: volume}, timeout=24 * HOUR, single_use_containers=True, **SIZE)
+@app.function(image=trainer_image, volumes=RUNS, timeout=24 * HOUR, single_use_containers=True, **SIZE)
 def run_job(job: dict[str, object]) -> int:
     return modal_run.in_container(jobs.run_job, jobs.Job.model_validate(job), VOLUME_PATH, volume.commit)
 
 
-@app.function(image=installed, volumes={VOLUME_PATH: read_only}, cpu=2, memory=16 << 10, timeout=HOUR)
+@app.function(image=installed, volumes=RUNS_READ_ONLY, cpu=2, memory=16 << 10, timeout=HOUR)
 def run_inspect(name: str, arguments: list[str]) -> int:
     return modal_run.in_container(checks.inspect, VOLUME_PATH, name, arguments)
 
 
-def on_gpu(function: modal.Function, gpu: str, **options: object) -> modal.Function:
+def on_gpu(function: modal.Function, gpu: str, **options: Any) -> modal.Function:
     return function.with_options(gpu=deployment.pinned(gpu), **SIZE, **options)
 
 
@@ -168,7 +170,7 @@ def job(
 ) -> None:
     """Run a shell command. With --environment "serve ...", the environment scores on the container's last GPUs."""
     with modal_run.clear_errors():
-        options = {"name": name, "files": files, "compile": compile, "nsys": nsys}
+        options: dict[str, Any] = {"name": name, "files": files, "compile": compile, "nsys": nsys}
         launch(modal_run.plan_job(command, gpu, environment, scoring_gpus=scoring_gpus, **options), gpu, secrets)
 
 

@@ -45,6 +45,7 @@ class Workshop:
         if self._pool is not None:
             await self._pool.close()
         await self._preparations.cancel()
+        self.builder._threads.shutdown(wait=False)  # Modal keeps a container, and its GPU, while idle threads live
         if self._server is not None:
             await asyncio.to_thread(self._server.close)
 

@@ -52,8 +52,7 @@ class Answer(Generic[T]):
 
 @dataclass(frozen=True)
 class Prepared:
-    extensions: list[Extension]
-    seconds: dict[str, float]
+    submission: Submission
     rejection: tuple[Status, str] | None
 
 
@@ -129,8 +128,8 @@ class BuildActor(_Actor):
                 await workshop.preparer.build(submission, need, on_device)
         except Rejected as rejected:
             rejection = (rejected.status, rejected.feedback)
-        extensions = await asyncio.to_thread(lambda: list(map(_pack, submission.extensions)))
-        return Answer(Prepared(extensions, dict(submission.seconds), rejection), workshop.builder.metrics())
+        submission.extensions = await asyncio.to_thread(lambda: list(map(_pack, submission.extensions)))
+        return Answer(Prepared(submission, rejection), workshop.builder.metrics())
 
     async def _start(self, settings: ScoringSettings) -> None:
         self._workshop = Workshop(settings, self._capability, self._workers)

@@ -98,8 +98,7 @@ class _Builds:
     async def build(self, submission: Submission, need: NeedsBuild | None, on_device: bool) -> None:
         prepared: Prepared
         _, prepared = await self._fleet.call("", "build", submission, need, on_device)
-        submission.extensions[:] = prepared.extensions
-        submission.seconds.update(prepared.seconds)
+        vars(submission).update(vars(prepared.submission))  # as a local build would have changed it
         if prepared.rejection:
             raise Rejected(*prepared.rejection)
 
