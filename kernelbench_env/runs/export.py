@@ -8,14 +8,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelbench_env.errors import HostError
 from kernelbench_env.runs.records import Message, Outcome, Sample
 from kernelbench_env.runs.state import read_records
+from kernelbench_env.runs.writing import replacing, writing
 from kernelbench_env.submission import extract_code, strip_reasoning
 
 
@@ -94,7 +93,7 @@ def export_kernels(run_dir: Path, folder: Path) -> int:
             episodes[sample.problem] += 1
         # An episode's turns are recorded in order, so each replaces the one before.
         path = folder / f"level_{name[1]}_problem_{name[2]}_sample_{numbers[episode]}_kernel.py"
-        with _writing(path):
+        with writing(path):
             path.write_text(extract_code(sample.text) or "# The completion holds no ModelNew.\n", encoding="utf-8")
     return len(numbers)
 
@@ -140,26 +139,12 @@ def _distinct(rows: Iterable[dict[str, Any]], *columns: str) -> Iterator[dict[st
 
 def _write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> int:
     """Leaves no file where there are no rows, since `datasets` cannot load an empty one."""
-    count, draft = 0, path.with_name(f".{path.name}.tmp")
-    with _writing(path):
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                for row in rows:
-                    file.write(json.dumps(row) + "\n")
-                    count += 1
-            if count:
-                draft.replace(path)
-            else:
-                path.unlink(missing_ok=True)
-        finally:
-            draft.unlink(missing_ok=True)
+    count = 0
+    with writing(path):
+        with replacing(path) as file:
+            for row in rows:
+                file.write(json.dumps(row) + "\n")
+                count += 1
+        if not count:
+            path.unlink()
     return count
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise HostError(f"Cannot write {path}: {error.strerror}") from error

@@ -18,6 +18,7 @@ from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
+from kernelbench_env.runs.writing import replacing, writing
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import DeviceInfo
 
@@ -54,9 +55,8 @@ class RunFolder:
     def begin(self, device: DeviceInfo, model: str, tokenizer: str) -> None:
         if not self._lock.is_locked:
             self._claim()
-        # Under `serve` the model changes by design. Elsewhere, another's samples would pass for this one's.
-        if self.earlier and self._command != "serve" and self.earlier.model != model:
-            raise InputError(f"{self.path} holds samples of {self.earlier.model}, not of {model}. {_ELSEWHERE}")
+        if self.earlier:
+            self._require_same_conditions(self.earlier, device, model)
         for name, length in (self.earlier.unfinished if self.earlier else {}).items():
             with self._writing(self.path / name):
                 os.truncate(self.path / name, length)
@@ -131,20 +131,29 @@ class RunFolder:
                 "\n".join([f"The run in {self.path} cannot go on under other settings:", *changes, _ELSEWHERE])
             )
 
+    def _require_same_conditions(self, earlier: RunState, device: DeviceInfo, model: str) -> None:
+        """Equal settings can settle differently on another host: `devices: auto` may now mean the CPU, and so C++."""
+        facts = [("in", earlier.language, device.language)]
+        if self._command != "serve":  # there, the model changes by design
+            facts.append(("of", earlier.model, model))
+        if self._command == "evaluate":  # elsewhere, speeds are compared only within a group
+            facts.append(("timed on", earlier.device, device.name))
+        for relation, before, now in facts:
+            if before not in (None, now):
+                raise InputError(f"{self.path} holds samples {relation} {before}, not {relation} {now}. {_ELSEWHERE}")
+
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:
         """After one failure nothing more is written, so that whatever it tore stays at the end of its file."""
         if self._failure:
             raise self._failure
+        advice = f"Once that is mended, the same command with --env.run_dir {self.path} goes on from what is recorded."
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield
-        except OSError as error:
-            self._failure = HostError(
-                f"Cannot write {path}: {error.strerror}. Once that is mended, the same command with "
-                f"--env.run_dir {self.path} goes on from what is recorded."
-            )
-            raise self._failure from error
+            with writing(path, advice):
+                yield
+        except HostError as error:
+            self._failure = error
+            raise
 
     def _append(self, path: Path, lines: Iterable[str]) -> None:
         if data := "".join(f"{line}\n" for line in lines).encode():
@@ -154,7 +163,5 @@ class RunFolder:
                 file.write((b"\n" if torn else b"") + data)
 
     def _replace(self, path: Path, text: str) -> None:
-        with self._writing(path):
-            draft = path.with_name(f".{path.name}.tmp")
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
+        with self._writing(path), replacing(path) as file:
+            file.write(text)

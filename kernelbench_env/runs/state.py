@@ -35,6 +35,11 @@ class GroupLine(Stored):
 class RunState:
     command: str
     model: str
+    tokenizer: str | None
+    version: str | None
+    device: str | None
+    language: str | None
+    """As the scorer settled it, where the setting may be unset."""
     started: float
     settings: dict[str, Any]
     """The `env:` keys, as they were stored."""
@@ -99,9 +104,14 @@ def load_state(run_dir: Path) -> RunState:
     for outcome, _ in outcomes:
         tally.add_outcome(outcome)
 
+    device = run["device"] if isinstance(run.get("device"), dict) else {}
     return RunState(
         command=run["command"],
         model=str(run.get("model", "")),
+        tokenizer=run.get("tokenizer"),
+        version=run.get("version"),
+        device=device.get("name"),
+        language=device.get("language"),
         started=run["time"],
         settings=settings,
         outcomes=[outcome for outcome, _ in outcomes],

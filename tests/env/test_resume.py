@@ -140,6 +140,32 @@ def test_one_models_evaluation_does_not_pass_for_anothers(command, answers, serv
 
 
 @pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("process", {"language": "cuda"}, "holds samples in cpp, not in cuda"),
+        ("evaluate", {"name": "Other CPU"}, "timed on Fake CPU, not timed on Other CPU"),
+    ],
+)
+def test_equal_settings_that_mean_something_else_on_this_host_are_refused(
+    command, answers, fake_scorer, run_dir, name, change, message
+):
+    command(name, answers)
+    before = contents(run_dir)
+    fake_scorer.device = fake_scorer.device.model_copy(update=change)
+    status, _, err = command(name, answers)
+    assert status == 2
+    assert message in err
+    assert contents(run_dir) == before
+
+
+def test_groups_may_be_added_on_another_device(command, answers, fake_scorer, run_dir):
+    command("process", answers, total_steps=1, group_size=2)
+    fake_scorer.device = fake_scorer.device.model_copy(update={"name": "Other CPU"})
+    assert command("process", answers, total_steps=2, group_size=2)[0] == 0
+    assert_exactly(run_dir, 2)
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("samples.jsonl", "{}\n", "samples.jsonl, line 1: the record is damaged"),

@@ -1,15 +1,13 @@
 """Reads a run folder into the data that the page draws. The samples' text is never all in memory uncompressed."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kernelbench_env.resources import read_text
 from kernelbench_env.runs.records import Sample
-from kernelbench_env.runs.report.summary import summarize
+from kernelbench_env.runs.report.summary import overview
 from kernelbench_env.runs.report.suspicion import suspicion
 from kernelbench_env.runs.report.texts import Texts
 from kernelbench_env.runs.state import RunState, load_state, read_records
@@ -41,7 +39,7 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
     left_out = state.evaluations[-1].left_out if state.evaluations else {}
     return {
         "name": run_dir.resolve().name,
-        "facts": _facts(run_dir, state),
+        "facts": _facts(state),
         "settings": {str(key): "" if value is None else str(value) for key, value in state.settings.items()},
         "notes": _notes(texts, left_out),
         "left_out": left_out,
@@ -65,15 +63,15 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
     return notes
 
 
-def _facts(run_dir: Path, state: RunState) -> dict[str, str]:
-    run = json.loads(read_text(run_dir / "run.json"))
-    device = run["device"] if isinstance(run.get("device"), dict) else {}
+def _facts(state: RunState) -> dict[str, str]:
     facts = {
         "command": state.command,
         "started": f"{datetime.fromtimestamp(state.started, UTC):%Y-%m-%d %H:%M} UTC",
-        **{key: run.get(key) for key in ("model", "tokenizer", "version")},
-        "device": device.get("name"),
-        "language": device.get("language"),
+        "model": state.model or None,
+        "tokenizer": state.tokenizer,
+        "version": state.version,
+        "device": state.device,
+        "language": state.language,
         "protocol": state.settings.get("protocol"),
     }
     return {key: str(value) for key, value in facts.items() if value is not None}
@@ -92,10 +90,10 @@ def _notes(texts: Texts, left_out: Mapping[str, str]) -> list[str]:
 
 
 def _summaries(samples: Sequence[Sample]) -> dict[str, Any]:
-    everything = summarize(samples)
+    everything = overview(samples)
     phases = {phase: [sample for sample in samples if sample.phase == phase] for phase in ("train", "eval")}
     return {"all": everything} | {
-        phase: everything if len(own) == len(samples) else summarize(own) for phase, own in phases.items()
+        phase: everything if len(own) == len(samples) else overview(own) for phase, own in phases.items()
     }
 
 

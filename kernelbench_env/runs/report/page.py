@@ -7,14 +7,13 @@ that one script and no requests.
 import base64
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import jinja2
 
-from kernelbench_env.errors import HostError
 from kernelbench_env.runs.report.contents import describe_run, differences
 from kernelbench_env.runs.report.texts import pack
+from kernelbench_env.runs.writing import replacing, writing
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("dom", "route", "charts", "table", "code", "data", "overview", "lists", "sample", "main")
@@ -45,17 +44,8 @@ def _write(run_dirs: Sequence[Path], path: Path) -> Path:
         chunks=chunks,
         index=pack(runs),
     )
-    draft = path.parent / f".{path.name}.tmp"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8", errors="replace") as file:
-            file.writelines(pieces)
-        draft.replace(path)
-    except OSError as error:
-        raise HostError(f"Cannot write {path}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with writing(path), replacing(path) as file:
+        file.writelines(pieces)
     return path
 
 

@@ -17,7 +17,7 @@ _OCTAVES = 4
 _BINS_PER_OCTAVE = 4
 
 
-def summarize(samples: Sequence[Sample]) -> dict[str, Any]:
+def overview(samples: Sequence[Sample]) -> dict[str, Any]:
     problems, turns = defaultdict(list), defaultdict(list)
     for sample in samples:
         problems[sample.problem].append(sample)
