@@ -1,12 +1,14 @@
 """Completions from inference servers.
 
 At start-up a server must answer, and any failure is the user's to hear about. After that an outage is waited out for
-as long as it lasts, because trainers restart the server to load new weights.
+as long as it lasts, because trainers restart the server to load new weights. Where there are several servers, the
+waiting goes round them, so that one which is gone for good holds nothing up.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +30,7 @@ _LISTING_SECONDS = 30.0
 _PROBE_SECONDS = 120.0
 _PROBE_TOKENS = 16
 _FAULT_ATTEMPTS = 4
+_OUTAGES_BEFORE_MOVING = 4
 
 
 class InferenceServer:
@@ -82,7 +85,10 @@ class InferenceServer:
             lines.append(f"Set --openai.model_name to one that it serves: {', '.join(self._listed[:10])}")
         raise HostError("\n".join(lines))
 
-    async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:
+    async def sample(
+        self, prompt: Prompt, count: int, sampling: Sampling, max_outages: float = math.inf
+    ) -> list[Completion]:
+        """Raises OutageError once a request has met `max_outages` of them."""
         size = 1 if sampling.temperature == 0 else self._per_request  # vLLM refuses n > 1 when greedy
         choices: list[Choice] = []
         self.in_flight += count
@@ -90,7 +96,7 @@ class InferenceServer:
             while (missing := count - len(choices)) > 0:  # some servers ignore n
                 sizes = [min(size, missing - start) for start in range(0, missing, size)]
                 requests = [SamplingRequest(self.model, prompt, n, sampling, self._settings) for n in sizes]
-                for batch in await run_all(map(self._ask_patiently, requests)):
+                for batch in await run_all(self._ask_patiently(request, max_outages) for request in requests):
                     choices += batch
         finally:
             self.in_flight -= count
@@ -144,13 +150,15 @@ class InferenceServer:
             raise OutageError("the server aborted the request")
         return choices
 
-    async def _ask_patiently(self, request: SamplingRequest) -> list[Choice]:
-        faults = 0
+    async def _ask_patiently(self, request: SamplingRequest, max_outages: float) -> list[Choice]:
+        faults = outages = 0
 
         def worth_retrying(error: BaseException) -> bool:
-            nonlocal faults
+            nonlocal faults, outages
             faults += isinstance(error, ServerFaultError)
-            return isinstance(error, OutageError | ServerFaultError) and faults < _FAULT_ATTEMPTS
+            outages += isinstance(error, OutageError)
+            hopeful = faults < _FAULT_ATTEMPTS and outages < max_outages
+            return hopeful and isinstance(error, OutageError | ServerFaultError)
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(worth_retrying),
@@ -177,13 +185,21 @@ class InferenceServer:
 
 
 class ServerPool:
-    """Sends each group to the least busy server that is up."""
+    """Sends each group to the least busy server that is up, and on to the next if that one stays down."""
 
     def __init__(self, servers: Sequence[InferenceServer]) -> None:
         self._servers = servers
         self.context_tokens = min((s.context_tokens for s in servers if s.context_tokens), default=None)
 
     async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:
-        # A server that is down keeps one waiting request, which is what notices its return.
-        server = min(self._servers, key=lambda s: (s.down and s.in_flight > 0, s.in_flight))
-        return await server.sample(prompt, count, sampling)
+        servers = self._servers
+        max_outages = _OUTAGES_BEFORE_MOVING if len(servers) > 1 else math.inf
+        # A server that is down still gets one request at a time, which is what notices its return.
+        server = min(servers, key=lambda s: (s.down and s.in_flight > 0, s.in_flight))
+        while True:
+            with contextlib.suppress(OutageError):
+                return await server.sample(prompt, count, sampling, max_outages)
+            place = servers.index(server)
+            # Those that are down are tried in turn, since any of them may be back.
+            others = [*servers[place + 1 :], *servers[:place]]
+            server = min(others, key=lambda s: math.inf if s.down else s.in_flight)

@@ -4,7 +4,7 @@ import pytest
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.rollout.policy import Sampling, SamplingError
-from kernelbench_env.rollout.server import InferenceServer
+from kernelbench_env.rollout.server import InferenceServer, ServerPool
 from kernelbench_env.rollout.tokenizer import ChatTokenizer, byte_tokenizer
 from kernelbench_env.settings import EnvSettings, ServerSettings
 from kernelbench_env.submission import extract_code
@@ -127,6 +127,20 @@ async def test_a_restart_of_the_server_is_waited_out(server):
         await asyncio.sleep(0.01)
     restarting.__enter__()
     assert [completion.text for completion in await sampling] == ["correct 2"] * 2
+
+
+@pytest.mark.parametrize("all_were_down", [False, True])
+async def test_a_server_that_is_gone_for_good_holds_up_no_group(server, all_were_down):
+    gone, other, tokenizer = server("wrong"), server("correct 2"), ChatTokenizer("bytes")
+    clients = [await connect(each, tokenizer) for each in (gone, other)]
+    gone.__exit__()
+    other.fail_with = 503 if all_were_down else None
+    sampling = asyncio.create_task(ServerPool(clients).sample(tokenizer.prompt("p", ASK), 2, Sampling(100, 1.0)))
+    async with asyncio.timeout(60):
+        while all_were_down and not (clients[1].down and clients[0].in_flight):
+            await asyncio.sleep(0.01)
+        other.fail_with = None
+        assert [completion.text for completion in await sampling] == ["correct 2"] * 2
 
 
 @pytest.mark.parametrize("thinking", [True, False])
