@@ -133,7 +133,7 @@ class RunFolder:
 
     def _require_same_conditions(self, earlier: RunState, device: DeviceInfo, model: str) -> None:
         """Equal settings can settle differently on another host: `devices: auto` may now mean the CPU, and so C++."""
-        facts = [("in", earlier.language, device.language)]
+        facts: list[tuple[str, str | None, str]] = [("in", earlier.language, device.language)]
         if self._command != "serve":  # there, the model changes by design
             facts.append(("of", earlier.model, model))
         if self._command == "evaluate":  # elsewhere, speeds are compared only within a group
