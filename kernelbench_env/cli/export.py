@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelbench_env.cli.interruptible import stop_at_once_on_signals
 from kernelbench_env.errors import InputError
-from kernelbench_env.runs.export import Selection, export_kernels, export_preferences, export_sft
+from kernelbench_env.runs.export import Criteria, export_kernels, export_preferences, export_sft
 from kernelbench_env.settings import Config
 
 FORMATS = ("sft", "preference", "kernelbench")
@@ -27,7 +27,7 @@ async def run(args: Namespace, config: Config) -> int:
         raise InputError("--min-speedup: expected a number from 0 up")
     if not (args.run_dir / "samples.jsonl").is_file():
         raise InputError(f"{args.run_dir} has no samples.jsonl: it is not a run folder, or nothing was scored.")
-    selection = Selection(args.min_speedup, args.held_out, not args.no_reasoning)
+    criteria = Criteria(args.min_speedup, args.held_out, not args.no_reasoning)
     out = args.out or args.run_dir / "export"
     good = f"{'' if args.held_out else 'training '}sample is correct with a speedup above {args.min_speedup:g}"
 
@@ -35,9 +35,9 @@ async def run(args: Namespace, config: Config) -> int:
     for name in dict.fromkeys(args.format or FORMATS):
         path = out / f"{name}.jsonl"
         if name == "sft":
-            count, lack = export_sft(args.run_dir, path, selection), f"no {good}"
+            count, lack = export_sft(args.run_dir, path, criteria), f"no {good}"
         elif name == "preference":
-            count, lack = export_preferences(args.run_dir, path, selection), f"no {good} and beats a sibling"
+            count, lack = export_preferences(args.run_dir, path, criteria), f"no {good} and beats a sibling"
         else:
             path = out / "runs" / args.run_dir.resolve().name
             count, lack = export_kernels(args.run_dir, path), "no sample is of a KernelBench problem"

@@ -19,7 +19,7 @@ from kernelbench_env.submission import extract_code, strip_reasoning
 
 
 @dataclass(frozen=True)
-class Selection:
+class Criteria:
     """Which completions a dataset teaches, and in what form."""
 
     min_speedup: float = 0.0
@@ -37,26 +37,26 @@ class Selection:
         return [{"role": "assistant", "content": text}]
 
 
-def export_sft(run_dir: Path, path: Path, selection: Selection) -> int:
+def export_sft(run_dir: Path, path: Path, criteria: Criteria) -> int:
     """Each correct completion once. The prompt is its own column, so that earlier, failed turns are not learned."""
     rows = (
         {
             "prompt": sample.messages,
-            "completion": selection.reply(sample),
+            "completion": criteria.reply(sample),
             "problem": sample.problem,
             "turn": sample.turn,
             "speedup": sample.verdict.speedup,
             "reward": sample.reward,
         }
         for sample in _samples(run_dir)
-        if selection.teaches(sample)
+        if criteria.teaches(sample)
     )
     return _write_rows(path, _distinct(rows, "prompt", "completion"))
 
 
-def export_preferences(run_dir: Path, path: Path, selection: Selection) -> int:
+def export_preferences(run_dir: Path, path: Path, criteria: Criteria) -> int:
     """The best and the worst completion of each prompt in a rollout, unless only timing noise tells them apart."""
-    wanted = _pairs(run_dir, selection)
+    wanted = _pairs(run_dir, criteria)
 
     def rows() -> Iterator[dict[str, Any]]:
         halves: dict[int, Sample] = {}
@@ -68,8 +68,8 @@ def export_preferences(run_dir: Path, path: Path, selection: Selection) -> int:
                 chosen, rejected = (halves.pop(half) for half in pair)
                 yield {
                     "prompt": chosen.messages,
-                    "chosen": selection.reply(chosen),
-                    "rejected": selection.reply(rejected),
+                    "chosen": criteria.reply(chosen),
+                    "rejected": criteria.reply(rejected),
                     "problem": chosen.problem,
                     "chosen_reward": chosen.reward,
                     "rejected_reward": rejected.reward,
@@ -102,7 +102,7 @@ def _samples(run_dir: Path) -> Iterator[Sample]:
     return (sample for sample, _ in read_records(run_dir / "samples.jsonl", Sample))
 
 
-def _pairs(run_dir: Path, selection: Selection) -> dict[int, tuple[int, int]]:
+def _pairs(run_dir: Path, criteria: Criteria) -> dict[int, tuple[int, int]]:
     """The positions of (chosen, rejected), under each of the two. After turn 1, few siblings share a prompt."""
     tied = {
         (outcome.rollout, outcome.turn, episode): reward
@@ -113,10 +113,10 @@ def _pairs(run_dir: Path, selection: Selection) -> dict[int, tuple[int, int]]:
     worst: dict[bytes, tuple[float, int]] = {}
     for number, sample in enumerate(_samples(run_dir)):
         name = (sample.rollout, sample.turn, sample.episode)
-        if (reward := tied.get(name, sample.reward)) is None or not selection.covers(sample):
+        if (reward := tied.get(name, sample.reward)) is None or not criteria.covers(sample):
             continue
         key, entry = _digest(sample.rollout, sample.messages), (reward, number)
-        if selection.teaches(sample):
+        if criteria.teaches(sample):
             best[key] = max(best.get(key, entry), entry)
         # Until its group's speeds are tied, a correct kernel may be behind by noise alone.
         if name in tied or sample.verdict.speedup is None:
