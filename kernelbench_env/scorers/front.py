@@ -37,7 +37,8 @@ class Front(ABC):
         self._verdicts = SharedCalls[Verdict](
             REMEMBERED_VERDICTS, keep=lambda verdict: verdict.status not in (Status.UNSCORED, Status.TIMEOUT)
         )
-        self._audits = SharedCalls[Audit](REMEMBERED_VERDICTS)
+        # An audit that we failed to finish reads as unfit too, and a service must not tell that to every later run.
+        self._audits = SharedCalls[Audit](REMEMBERED_VERDICTS, keep=lambda audit: audit.trainable)
         self._counts: Counter[str] = Counter()
         self._exit = contextlib.AsyncExitStack()
         self._closed = False

@@ -107,6 +107,9 @@ class JudgePool:
             except asyncio.CancelledError:
                 _settle(turn, HostError("The scorer is closed."))
                 raise
+            except Exception as error:  # nothing awaits this task, so its end would leave every turn waiting
+                logger.exception("%s is out of service: its judge could not be kept going.", label)
+                result = Result(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)
             _settle(turn, result)
             if not result.judge_is_healthy:
                 self.states[label] = "out of service"

@@ -91,6 +91,28 @@ async def test_the_judges_own_shortage_is_retried_and_never_blamed(scorer, monke
     assert len(jobs) == 3
 
 
+async def test_an_audit_that_we_failed_to_finish_is_not_remembered(scorer, monkeypatch):
+    async def run_out_of_memory(job):
+        return Result(Fault("out of memory", fatal=True, shortage=True), Stage(), True, 0.0)
+
+    problem = SQUARE.model_copy(update={"source": f"{SQUARE.source}\n# {os.urandom(8).hex()}\n"})
+    with monkeypatch.context() as patch:
+        patch.setattr(scorer._pool, "run", run_out_of_memory)
+        assert "out of memory" in (await scorer.audit(problem)).reason
+    assert (await scorer.audit(problem)).trainable
+
+
+async def test_an_unforeseen_error_in_the_pool_leaves_no_call_waiting(cache_dir, monkeypatch):
+    async def no_threads(label):
+        raise RuntimeError("can't start new thread")
+
+    async with open_scorer(ScoringSettings(devices="cpu", cache_dir=cache_dir)) as scorer:
+        monkeypatch.setattr(scorer._pool, "_start_judge", no_threads)
+        judge_of(scorer).kill()
+        with pytest.raises(HostError, match="No scoring device is left"):
+            await asyncio.wait_for(scorer.score(SQUARE, square_solution()), 120)
+
+
 async def test_inputs_that_crash_the_reference_are_skipped_from_then_on(scorer):
     problem = make_problem("x.min() < 0 and __import__('os').abort(); return x * x + 1", "torch.rand(1 << 16)")
     assert (await scorer.score(problem, square_solution())).status is Status.CORRECT
