@@ -12,13 +12,13 @@ from typing import Any
 
 from pydantic import Field
 
-from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
+from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.feedback import next_conversation
 from kernelbench_env.runs.records import Message
-from kernelbench_env.scorers import Scorer
+from kernelbench_env.scorers import Scorer, extras
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Verdict
 
@@ -27,10 +27,7 @@ try:
     from fastapi.responses import JSONResponse
     from openenv.core.env_server import Action, Environment, HTTPEnvServer, Observation, State
 except ModuleNotFoundError as error:
-    raise HostError(
-        f"{error.name} is not installed. Run: pip install 'kernelbench-env[openenv]' "
-        "(in a checkout: scripts/install openenv)"
-    ) from None
+    raise extras.not_installed(error.name, "openenv") from None
 
 PATH = "/openenv"
 _SESSIONS_PER_DEVICE = 256

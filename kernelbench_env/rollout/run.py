@@ -7,7 +7,6 @@ Every sample is recorded when it is scored. Every training rollout that is begun
 import asyncio
 import logging
 import math
-import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -28,6 +27,7 @@ from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
+from kernelbench_env.scorers.devices import build_workers
 from kernelbench_env.settings import Config
 from kernelbench_env.tasks import run_all
 
@@ -69,9 +69,11 @@ class Run:
         """At each turn one slow request, then every sample in flight using up its deadlines, with its retry."""
         env = self.config.env
         samples = self.workers * env.group_size
-        builders = env.build_workers or max(1, len(os.sched_getaffinity(0)) - 2 * self.scorer.device.count)
+        judges = self.scorer.device.count
+        # This host's cores say nothing about a scorer elsewhere, and only Linux can be asked for them.
+        builders = build_workers(env, judges) if env.scorer == "local" else env.build_workers or judges
         building = math.ceil(samples / builders) * env.build_timeout
-        running = math.ceil(samples / self.scorer.device.count) * env.run_timeout
+        running = math.ceil(samples / judges) * env.run_timeout
         request = max(server.timeout for server in self.config.servers)
         return env.max_turns * (request + _SCORING_ATTEMPTS * (building + running))
 

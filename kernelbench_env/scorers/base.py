@@ -5,6 +5,8 @@ from typing import Protocol, Self
 from kernelbench_env.problem import Problem
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
+OUT_OF_SERVICE = "out of service"
+
 
 class Scorer(Protocol):
     """An async context manager. Entering it raises HostError unless it can score a known-good kernel."""

@@ -73,6 +73,11 @@ def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
     return chosen
 
 
+def build_workers(settings: ScoringSettings, gpus: int) -> int:
+    """Builds at a time on this host, by default on the cores that the GPUs' judges leave."""
+    return settings.build_workers or max(1, len(os.sched_getaffinity(0)) - CORES_PER_JUDGE * gpus)
+
+
 def assignments(settings: ScoringSettings, gpus: list[Gpu], first_core: int | None = None) -> dict[str, Assignment]:
     cores = sorted(os.sched_getaffinity(0))
     uuids: dict[str, str | None] = {gpu.label: gpu.uuid for gpu in gpus} or {"cpu": None}

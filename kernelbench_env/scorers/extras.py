@@ -1,4 +1,4 @@
-"""Back ends whose libraries are optional."""
+"""Parts whose libraries are optional."""
 
 import importlib.util
 
@@ -9,7 +9,11 @@ _MODULES = {"modal": ("modal",), "ray": ("ray",), "service": ("fastapi", "uvicor
 
 def require(extra: str) -> None:
     if missing := [name for name in _MODULES[extra] if importlib.util.find_spec(name) is None]:
-        raise HostError(
-            f"{missing[0]} is not installed. Run: pip install 'kernelbench-env[{extra}]' "
-            f"(in a checkout: scripts/install {extra})"
-        )
+        raise not_installed(missing[0], extra)
+
+
+def not_installed(module: str | None, extra: str) -> HostError:
+    return HostError(
+        f"{module} is not installed. Run: pip install 'kernelbench-env[{extra}]' "
+        f"(in a checkout: scripts/install {extra})"
+    )

@@ -13,8 +13,9 @@ from typing import Any, Self, TypeVar
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers.shared_calls import SharedCalls
+from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.submission import extract_code
+from kernelbench_env.tasks import SharedCalls
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,6 @@ T = TypeVar("T")
 MAX_COMPLETION_CHARS = 2_000_000
 MAX_CODE_CHARS = 250_000
 REMEMBERED_VERDICTS = 4096
-OUT_OF_SERVICE = "out of service"
 
 
 class Front(ABC):

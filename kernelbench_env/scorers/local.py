@@ -1,7 +1,6 @@
 """Scoring on this machine's devices."""
 
 import asyncio
-import os
 import sys
 import time
 
@@ -24,7 +23,7 @@ class LocalScorer(Front):
             raise HostError("Scoring on this machine needs Linux. Set `scorer` to modal, or to a service's URL.")
         settings = self._settings
         gpus = devices.choose_gpus(settings, await asyncio.to_thread(devices.visible_gpus))
-        workers = settings.build_workers or max(1, len(os.sched_getaffinity(0)) - devices.CORES_PER_JUDGE * len(gpus))
+        workers = devices.build_workers(settings, len(gpus))
         self._workshop = Workshop(settings, gpus[0].capability if gpus else None, workers)
         self._exit.push_async_callback(self._workshop.close)
         self._pool, device = await self._workshop.start_judges(devices.assignments(settings, gpus))

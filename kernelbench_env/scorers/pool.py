@@ -15,6 +15,7 @@ from typing import Any
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, Outcome, Stage
+from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.scorers.judge_link import JudgeLink
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
 
@@ -112,8 +113,8 @@ class JudgePool:
                 result = Result(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)
             _settle(turn, result)
             if not result.judge_is_healthy:
-                self.states[label] = "out of service"
-                if set(self.states.values()) == {"out of service"}:
+                self.states[label] = OUT_OF_SERVICE
+                if set(self.states.values()) == {OUT_OF_SERVICE}:
                     self._fail_waiting("No scoring device is left in service. The log above says why.")
                 return
 

@@ -12,7 +12,8 @@ import tenacity
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers.front import OUT_OF_SERVICE, Front
+from kernelbench_env.scorers.base import OUT_OF_SERVICE
+from kernelbench_env.scorers.front import Front
 from kernelbench_env.scorers.wire import Reply, Request, Rules
 from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict

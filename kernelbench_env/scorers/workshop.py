@@ -12,8 +12,7 @@ from kernelbench_env.sandbox.process import ForkServer, Rejected, probe_source
 from kernelbench_env.scorers import canary
 from kernelbench_env.scorers.pool import JudgePool
 from kernelbench_env.scorers.preparation import Preparer, Submission
-from kernelbench_env.scorers.shared_calls import SharedCalls
-from kernelbench_env.tasks import run_all
+from kernelbench_env.tasks import SharedCalls, run_all
 from kernelbench_env.verdict import DeviceInfo, Language
 
 
@@ -22,7 +21,7 @@ class Workshop:
         """`capability` is that of the GPU to build for, which may be on another machine. None means the CPU."""
         self._gpu = capability is not None
         self._language: Language = settings.language or ("cuda" if self._gpu else "cpp")
-        self._preparations = SharedCalls[Any](0)
+        self._preparations = SharedCalls[Any]()
         self._server: ForkServer | None = None
         self._pool: JudgePool | None = None
         self.builder = Builder(

@@ -13,7 +13,7 @@ from modal import exception as failures
 from kernelbench_env import __version__
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import wire
-from kernelbench_env.scorers.front import OUT_OF_SERVICE
+from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.scorers.modal import deployment
 from kernelbench_env.scorers.remote import RemoteScorer, Transient
 

@@ -15,7 +15,7 @@ from kernelbench_env import __version__, scorers
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import wire
-from kernelbench_env.scorers.front import OUT_OF_SERVICE
+from kernelbench_env.scorers.base import OUT_OF_SERVICE
 
 logger = logging.getLogger(__name__)
 

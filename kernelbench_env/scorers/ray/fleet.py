@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from kernelbench_env.errors import HostError, KernelBenchEnvError
-from kernelbench_env.scorers.front import OUT_OF_SERVICE
+from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.scorers.pool import STREAK
 from kernelbench_env.scorers.ray.actors import Restarted, Started
 from kernelbench_env.verdict import DeviceInfo

@@ -12,8 +12,7 @@ from starlette.requests import ClientDisconnect
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.scorers import wire
-from kernelbench_env.scorers.base import Scorer
-from kernelbench_env.scorers.front import OUT_OF_SERVICE
+from kernelbench_env.scorers.base import OUT_OF_SERVICE, Scorer
 from kernelbench_env.scorers.service.guard import Guard
 from kernelbench_env.scorers.service.metrics import Metrics
 
