@@ -122,7 +122,7 @@ def keep_file(path: str, content: bytes) -> None:
 
 @app.function(image=trainer_image, volumes=RUNS, timeout=24 * HOUR, single_use_containers=True, **SIZE)
 def run_job(job: dict[str, object]) -> int:
-    return modal_run.in_container(jobs.run_job, jobs.Job.model_validate(job), VOLUME_PATH, volume.commit)
+    return modal_run.in_container(jobs.run_job, jobs.ModalJob.model_validate(job), VOLUME_PATH, volume.commit)
 
 
 @app.function(image=installed, volumes=RUNS_READ_ONLY, cpu=2, memory=16 << 10, timeout=HOUR)
@@ -134,7 +134,7 @@ def on_gpu(function: modal.Function, gpu: str, **options: Any) -> modal.Function
     return function.with_options(gpu=deployment.pinned(gpu), **SIZE, **options)
 
 
-def launch(job: jobs.Job, gpu: str, secret_names: str, retries: int | None = None) -> None:
+def launch(job: jobs.ModalJob, gpu: str, secret_names: str, retries: int | None = None) -> None:
     secrets = [modal.Secret.from_name(name) for name in secret_names.replace(",", " ").split()]
     # Spawned, so that it outlives this process under `modal run --detach`.
     sys.exit(on_gpu(run_job, gpu, secrets=secrets, retries=retries).spawn(job.model_dump()).get())

@@ -19,7 +19,7 @@ from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
 from kernelbench_env.rewards import reward
 from kernelbench_env.scorers.modal import deployment
-from kernelbench_env.scorers.modal.jobs import Job, pack, run_folder
+from kernelbench_env.scorers.modal.jobs import ModalJob, pack, run_folder
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config, load_config, split_flags
 from kernelbench_env.settings.server import DEFAULT_URL
@@ -100,7 +100,7 @@ def plan_job(
     files: str = "",
     compile: str = "",
     nsys: bool = False,
-) -> Job:
+) -> ModalJob:
     """`scoring_gpus` of None leaves the scoring to the deployed workers."""
     if not command.strip():
         raise InputError("--command is empty.")
@@ -116,7 +116,7 @@ def plan_job(
         beside = _environment(arguments, Path(files)) | {"scoring_gpus": min(scoring_gpus or 0, gpus)}
     packed = pack(Path(files).expanduser()) if files else b""
     print(f"Its folder on the volume is {name}.", file=sys.stderr)
-    return Job(name=name, command=command, compile=compile, nsys=nsys, files=packed, gpus=gpus, **beside)
+    return ModalJob(name=name, command=command, compile=compile, nsys=nsys, files=packed, gpus=gpus, **beside)
 
 
 def _environment(arguments: list[str], files: Path) -> dict[str, Any]:

@@ -61,4 +61,4 @@ class Fault:
     shortage: bool = False  # of memory or disk, which is never held against a submission
 
 
-Outcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel
+JobOutcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel

@@ -10,7 +10,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.judge.jobs import MAX_MESSAGE_BYTES, Assignment, Begin, Cancel, Fault, Job, Outcome, Stage
+from kernelbench_env.judge.jobs import MAX_MESSAGE_BYTES, Assignment, Begin, Cancel, Fault, Job, JobOutcome, Stage
 from kernelbench_env.sandbox.channel import Channel, Interrupted
 from kernelbench_env.sandbox.process import SINGLE_THREADED, BuildWanted
 
@@ -27,7 +27,7 @@ def main(assignment: Assignment, pool: socket.socket, cancel: socket.socket, ser
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool of workers would outlive a killed judge
     channel = Channel(pool, MAX_MESSAGE_BYTES)
 
-    def send(message: Outcome | Stage) -> None:
+    def send(message: JobOutcome | Stage) -> None:
         channel.send(pickle.dumps(message))
 
     with contextlib.suppress(EOFError, ConnectionError, Interrupted):
@@ -58,7 +58,7 @@ def main(assignment: Assignment, pool: socket.socket, cancel: socket.socket, ser
     os._exit(0)
 
 
-def _work(judge: "Judge", job: Job) -> Outcome:
+def _work(judge: "Judge", job: Job) -> JobOutcome:
     import torch
 
     from kernelbench_env.judge.reference import BadProblem

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 
 from kernelbench_env.judge import process
-from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, Outcome, Stage
+from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, JobOutcome, Stage
 from kernelbench_env.sandbox.channel import HEADER
 
 # For the judge's own share of a job, which includes torch.compile of a whole network.
@@ -30,7 +30,7 @@ class JudgeLink:
         with pool, cancel, _bare_main():
             self._process.start()
 
-    async def ask(self, message: Begin | Job) -> Outcome:
+    async def ask(self, message: Begin | Job) -> JobOutcome:
         """A judge that dies or stops answering is a fatal Fault."""
         loop, payload = asyncio.get_running_loop(), pickle.dumps(message)
         self.stage = Stage()
@@ -39,7 +39,7 @@ class JudgeLink:
                 await loop.sock_sendall(self._socket, HEADER.pack(len(payload)) + payload)
                 while True:
                     (size,) = HEADER.unpack(await self._read(HEADER.size))
-                    reply: Outcome | Stage = pickle.loads(await self._read(size))
+                    reply: JobOutcome | Stage = pickle.loads(await self._read(size))
                     if not isinstance(reply, Stage):
                         return reply
                     self.stage = reply

@@ -7,10 +7,10 @@ import time
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import devices
+from kernelbench_env.scorers.dispatch import Dispatcher
 from kernelbench_env.scorers.front import Front
-from kernelbench_env.scorers.grading import Grader
+from kernelbench_env.scorers.machine import Machine
 from kernelbench_env.scorers.preparation import Submission
-from kernelbench_env.scorers.workshop import Workshop
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
 
@@ -24,22 +24,22 @@ class LocalScorer(Front):
         settings = self._settings
         gpus = devices.choose_gpus(settings, await asyncio.to_thread(devices.visible_gpus))
         workers = devices.build_workers(settings, len(gpus))
-        self._workshop = Workshop(settings, gpus[0].capability if gpus else None, workers)
-        self._exit.push_async_callback(self._workshop.close)
-        self._pool, device = await self._workshop.start_judges(devices.assignments(settings, gpus))
-        self._grader = Grader(settings, device, self._workshop.preparer, self._pool, workers)
+        self._machine = Machine(settings, gpus[0].capability if gpus else None, workers)
+        self._exit.push_async_callback(self._machine.close)
+        self._pool, device = await self._machine.start_judges(devices.assignments(settings, gpus))
+        self._dispatcher = Dispatcher(settings, device, self._machine.preparer, self._pool, workers)
         return device
 
     async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict:
-        return await self._grader.grade(Submission(problem, code))
+        return await self._dispatcher.grade(Submission(problem, code))
 
     async def _audit(self, problem: Problem) -> Audit:
-        return await self._grader.audit(problem)
+        return await self._dispatcher.audit(problem)
 
     def _metrics(self) -> dict[str, float]:
         device_seconds = (time.monotonic() - self._started) * self.device.count
-        return self._workshop.builder.metrics() | {
-            "retries": self._grader.retries,
+        return self._machine.builder.metrics() | {
+            "retries": self._dispatcher.retries,
             "queue_depth": self._pool.queue_depth,
             "device_busy_share": self._pool.busy_seconds / device_seconds,
             "judge_restarts": self._pool.restarts,

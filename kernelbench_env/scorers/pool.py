@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, Outcome, Stage
+from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, JobOutcome, Stage
 from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.scorers.judge_link import JudgeLink
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
@@ -27,8 +27,8 @@ STREAK = 32
 
 
 @dataclass(frozen=True)
-class Result:
-    outcome: Outcome
+class TurnResult:
+    outcome: JobOutcome
     stage: Stage  # the last that the judge announced
     judge_is_healthy: bool
     queue_seconds: float
@@ -37,7 +37,7 @@ class Result:
 @dataclass(eq=False)
 class Turn:
     job: Job
-    result: asyncio.Future[Result]
+    result: asyncio.Future[TurnResult]
     queued_at: float
 
 
@@ -74,7 +74,7 @@ class JudgePool:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(asyncio.to_thread(link.close) for link in self._links.values()))
 
-    async def run(self, job: Job) -> Result:
+    async def run(self, job: Job) -> TurnResult:
         if self._closed:
             raise HostError(self._closed)
         turn = Turn(job, asyncio.get_running_loop().create_future(), time.monotonic())
@@ -110,7 +110,7 @@ class JudgePool:
                 raise
             except Exception as error:  # nothing awaits this task, so its end would leave every turn waiting
                 logger.exception("%s is out of service: its judge could not be kept going.", label)
-                result = Result(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)
+                result = TurnResult(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)
             _settle(turn, result)
             if not result.judge_is_healthy:
                 self.states[label] = OUT_OF_SERVICE
@@ -118,7 +118,7 @@ class JudgePool:
                     self._fail_waiting("No scoring device is left in service. The log above says why.")
                 return
 
-    async def _take(self, label: str, turn: Turn) -> Result:
+    async def _take(self, label: str, turn: Turn) -> TurnResult:
         link, started = self._links[label], time.monotonic()
 
         def pass_on_cancellation(_: object) -> None:
@@ -134,7 +134,7 @@ class JudgePool:
         if isinstance(outcome, Fault) and outcome.fatal:
             logger.warning("Replacing the judge for %s: %s", label, outcome.message)
             healthy = await self._revive(label)
-        return Result(outcome, link.stage, healthy, started - turn.queued_at)
+        return TurnResult(outcome, link.stage, healthy, started - turn.queued_at)
 
     async def _revive(self, label: str) -> bool:
         self.states[label] = "starting"
@@ -173,7 +173,7 @@ class JudgePool:
         self.queue_depth = 0
 
 
-def _settle(turn: Turn, result: Result | Exception) -> None:
+def _settle(turn: Turn, result: TurnResult | Exception) -> None:
     if turn.result.done():
         return
     if isinstance(result, Exception):
@@ -182,7 +182,7 @@ def _settle(turn: Turn, result: Result | Exception) -> None:
         turn.result.set_result(result)
 
 
-def _why(outcome: Outcome) -> str:
+def _why(outcome: JobOutcome) -> str:
     if isinstance(outcome, Verdict):
         return f"{outcome.status}. {outcome.feedback}"
     return outcome.message if isinstance(outcome, Fault) else "it did not finish."

@@ -16,7 +16,7 @@ from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.judge.jobs import Fault, Stage
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.scorers.devices import Gpu, choose_gpus
-from kernelbench_env.scorers.pool import Result
+from kernelbench_env.scorers.pool import TurnResult
 from kernelbench_env.verdict import Status
 from tests.support.commands import flags
 from tests.support.kernels import SQUARE, make_problem, square_solution
@@ -84,7 +84,7 @@ async def test_the_judges_own_shortage_is_retried_and_never_blamed(scorer, monke
 
     async def run_out_of_memory(job):
         jobs.append(job)
-        return Result(Fault("out of memory", fatal=True, shortage=True), Stage(submission=True), True, 0.0)
+        return TurnResult(Fault("out of memory", fatal=True, shortage=True), Stage(submission=True), True, 0.0)
 
     monkeypatch.setattr(scorer._pool, "run", run_out_of_memory)
     assert (await scorer.score(SQUARE, square_solution())).status is Status.UNSCORED
@@ -93,7 +93,7 @@ async def test_the_judges_own_shortage_is_retried_and_never_blamed(scorer, monke
 
 async def test_an_audit_that_we_failed_to_finish_is_not_remembered(scorer, monkeypatch):
     async def run_out_of_memory(job):
-        return Result(Fault("out of memory", fatal=True, shortage=True), Stage(), True, 0.0)
+        return TurnResult(Fault("out of memory", fatal=True, shortage=True), Stage(), True, 0.0)
 
     problem = SQUARE.model_copy(update={"source": f"{SQUARE.source}\n# {os.urandom(8).hex()}\n"})
     with monkeypatch.context() as patch:

@@ -45,7 +45,7 @@ def free_port():
 
 
 def run(job, volume, commit=lambda: None):
-    return jobs.run_job(jobs.Job.model_validate(job.model_dump()), volume, commit)
+    return jobs.run_job(jobs.ModalJob.model_validate(job.model_dump()), volume, commit)
 
 
 @pytest.mark.parametrize(("asked", "name"), [("h100", "H100!"), ("A100:2", "A100-40GB:2"), ("L4", "L4"), ("cpu", None)])
@@ -79,7 +79,7 @@ def test_job_waits_for_a_scorer_service_before_its_client(tmp_path, monkeypatch)
 
 def test_job_ends_when_the_environment_fails(tmp_path, environment, monkeypatch):
     monkeypatch.setenv("EXIT", "2")
-    assert run(jobs.Job(name="failing", command="sleep 600", environment=("serve",)), tmp_path) == 2
+    assert run(jobs.ModalJob(name="failing", command="sleep 600", environment=("serve",)), tmp_path) == 2
 
 
 def test_a_plain_job_has_its_files_its_compile_step_and_its_nsys_report(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ MAX_FILES_BYTES = 256 << 20
 _LEFT_OUT = {".git", ".venv", "__pycache__"}
 
 
-class Job(Record):
+class ModalJob(Record):
     name: str
     command: str
     compile: str = ""
@@ -72,7 +72,7 @@ def pack(folder: Path) -> bytes:
     return packed.getvalue()
 
 
-def run_job(job: Job, volume: Path, commit: Callable[[], object]) -> int:
+def run_job(job: ModalJob, volume: Path, commit: Callable[[], object]) -> int:
     """Gives the command's exit status, or the environment's if that failed. Run again, it finds the same folders."""
     run_dir = run_folder(volume, job.name)
     output = run_dir.with_name("output")

@@ -18,10 +18,10 @@ from kernelbench_env.judge.jobs import Job
 from kernelbench_env.sandbox.messages import Extension, NeedsBuild
 from kernelbench_env.sandbox.process import Rejected
 from kernelbench_env.scorers import devices
-from kernelbench_env.scorers.pool import Result
+from kernelbench_env.scorers.machine import Machine
+from kernelbench_env.scorers.pool import TurnResult
 from kernelbench_env.scorers.preparation import Submission
 from kernelbench_env.scorers.wire import require_version
-from kernelbench_env.scorers.workshop import Workshop
 from kernelbench_env.verdict import DeviceInfo, Status
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Prepared:
 class _Actor(ABC):
     def __init__(self, version: str, settings: dict[str, Any]) -> None:
         self._version, self._values = version, settings
-        self._workshop: Workshop | None = None
+        self._machine: Machine | None = None
         self._started: Started | None = None
         self._starting = asyncio.Lock()
 
@@ -77,23 +77,23 @@ class _Actor(ABC):
         return self._started
 
     async def close(self) -> None:
-        workshop, self._workshop, self._started = self._workshop, None, None
-        if workshop:
-            await workshop.close()
+        machine, self._machine, self._started = self._machine, None, None
+        if machine:
+            await machine.close()
 
     @abstractmethod
     async def _start(self, settings: ScoringSettings) -> DeviceInfo | None: ...
 
-    def _ready(self) -> Workshop:
-        if self._started is None or self._workshop is None:
+    def _ready(self) -> Machine:
+        if self._started is None or self._machine is None:
             raise Restarted
-        return self._workshop
+        return self._machine
 
 
 class JudgeActor(_Actor):
     """Owns the one GPU that Ray has made visible to it, or else a core."""
 
-    async def run(self, job: Job) -> Answer[tuple[Result, float]]:
+    async def run(self, job: Job) -> Answer[tuple[TurnResult, float]]:
         """Also gives the seconds that the job spent here."""
         self._ready()
         arrived = time.monotonic()
@@ -108,8 +108,8 @@ class JudgeActor(_Actor):
         # By the GPU's number, so that the judges on one node take different cores.
         number = next(map(str, ray.get_gpu_ids()), "")
         core = devices.CORES_PER_JUDGE * int(number) + 1 if number.isdecimal() else None
-        self._workshop = Workshop(settings, gpus[0].capability if gpus else None, devices.CORES_PER_JUDGE)
-        self._pool, self._device = await self._workshop.start_judges(devices.assignments(settings, gpus, core))
+        self._machine = Machine(settings, gpus[0].capability if gpus else None, devices.CORES_PER_JUDGE)
+        self._pool, self._device = await self._machine.start_judges(devices.assignments(settings, gpus, core))
         return self._device
 
 
@@ -120,20 +120,20 @@ class BuildActor(_Actor):
 
     async def build(self, submission: Submission, need: NeedsBuild | None, on_device: bool) -> Answer[Prepared]:
         """Builds `need`, or without one, all that the code asks for when it is imported."""
-        workshop, rejection = self._ready(), None
+        machine, rejection = self._ready(), None
         try:
             if need is None:
-                await workshop.preparer.prepare(submission)
+                await machine.preparer.prepare(submission)
             else:
-                await workshop.preparer.build(submission, need, on_device)
+                await machine.preparer.build(submission, need, on_device)
         except Rejected as rejected:
             rejection = (rejected.status, rejected.feedback)
         submission.extensions = await asyncio.to_thread(lambda: list(map(_pack, submission.extensions)))
-        return Answer(Prepared(submission, rejection), workshop.builder.metrics())
+        return Answer(Prepared(submission, rejection), machine.builder.metrics())
 
     async def _start(self, settings: ScoringSettings) -> None:
-        self._workshop = Workshop(settings, self._capability, self._workers)
-        await self._workshop.start_builds()
+        self._machine = Machine(settings, self._capability, self._workers)
+        await self._machine.start_builds()
 
 
 def _pack(extension: Extension) -> Extension:

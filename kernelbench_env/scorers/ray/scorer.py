@@ -20,9 +20,9 @@ from kernelbench_env.judge.jobs import Fault, Job, Stage
 from kernelbench_env.problem import Problem
 from kernelbench_env.sandbox.messages import NeedsBuild
 from kernelbench_env.sandbox.process import Rejected
+from kernelbench_env.scorers.dispatch import Dispatcher
 from kernelbench_env.scorers.front import Front
-from kernelbench_env.scorers.grading import Grader
-from kernelbench_env.scorers.pool import Result
+from kernelbench_env.scorers.pool import TurnResult
 from kernelbench_env.scorers.preparation import Submission
 from kernelbench_env.scorers.ray.actors import BuildActor, JudgeActor, Prepared
 from kernelbench_env.scorers.ray.fleet import CallFailed, Fleet
@@ -54,7 +54,7 @@ class RayScorer(Front):
         self._builders = self._fleet("builder", BuildActor, plan.builders, 2 * workers, options, *arguments)
         await self._builders.start()
         builds, judges = _Builds(self._builders), _Judges(self._judges)
-        self._grader = Grader(self._settings, device, builds, judges, plan.builders * workers)
+        self._dispatcher = Dispatcher(self._settings, device, builds, judges, plan.builders * workers)
         return device
 
     def _fleet(self, role: str, kind: type, count: int, calls: int, options: dict[str, Any], *args: object) -> Fleet:
@@ -69,10 +69,10 @@ class RayScorer(Front):
     async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict:
         if all(member.failure for member in self._builders.members):
             raise HostError(f"No builder is left in service. {self._builders.members[0].failure}")
-        return await self._grader.grade(Submission(problem, code))
+        return await self._dispatcher.grade(Submission(problem, code))
 
     async def _audit(self, problem: Problem) -> Audit:
-        return await self._grader.audit(problem)
+        return await self._dispatcher.audit(problem)
 
     def _metrics(self) -> dict[str, float]:
         sums: Counter[str] = Counter()
@@ -81,7 +81,7 @@ class RayScorer(Front):
         reporting = max(1, sum(bool(member.metrics) for member in self._builders.members))
         busy_seconds = sums.pop("busy_seconds", 0)
         return {name: value / reporting if name.endswith("_share") else value for name, value in sums.items()} | {
-            "retries": self._grader.retries,
+            "retries": self._dispatcher.retries,
             "queue_depth": self._judges.queue_depth,
             "device_busy_share": busy_seconds / ((time.monotonic() - self._started) * self.device.count),
             "requests_resent": self._judges.losses + self._builders.losses,
@@ -107,13 +107,13 @@ class _Judges:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
-    async def run(self, job: Job) -> Result:
-        result: Result
+    async def run(self, job: Job) -> TurnResult:
+        result: TurnResult
         asked = time.monotonic()
         try:
             member, (result, seconds) = await self._fleet.call(job.problem.digest, "run", job)
         except CallFailed as failure:
-            return Result(Fault(str(failure), shortage=True), Stage(), True, 0.0)
+            return TurnResult(Fault(str(failure), shortage=True), Stage(), True, 0.0)
         if not result.judge_is_healthy:
             self._fleet.retire(member, "it keeps failing its known-good kernel.")
         return replace(result, queue_seconds=result.queue_seconds + max(0, time.monotonic() - asked - seconds))

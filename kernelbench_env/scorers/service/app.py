@@ -13,7 +13,7 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.scorers import wire
 from kernelbench_env.scorers.base import OUT_OF_SERVICE, Scorer
-from kernelbench_env.scorers.service.guard import Guard
+from kernelbench_env.scorers.service.guard import AccessGuard
 from kernelbench_env.scorers.service.metrics import Metrics
 
 QUEUE_PER_DEVICE = 256
@@ -42,7 +42,7 @@ def create_app(
     app.add_exception_handler(KernelBenchEnvError, partial(_explain, 502 if behind_proxy else 503))
     if add_routes:
         add_routes(app)
-    app.add_middleware(Guard, token=token, behind_proxy=behind_proxy)  # the last added is the outermost
+    app.add_middleware(AccessGuard, token=token, behind_proxy=behind_proxy)  # the last added is the outermost
     return app
 
 

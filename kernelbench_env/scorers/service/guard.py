@@ -15,7 +15,7 @@ MAX_REQUEST_BYTES = 8 << 20
 _TOO_LARGE = f"The request is over {MAX_REQUEST_BYTES >> 20} MiB."
 
 
-class Guard:
+class AccessGuard:
     def __init__(self, app: ASGIApp, token: str | None, behind_proxy: bool) -> None:
         self._app, self._token, self._behind_proxy = app, token, behind_proxy
 

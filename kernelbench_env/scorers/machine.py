@@ -16,7 +16,7 @@ from kernelbench_env.tasks import SharedCalls, run_all
 from kernelbench_env.verdict import DeviceInfo, Language
 
 
-class Workshop:
+class Machine:
     def __init__(self, settings: ScoringSettings, capability: str | None, workers: int) -> None:
         """`capability` is that of the GPU to build for, which may be on another machine. None means the CPU."""
         self._gpu = capability is not None

@@ -12,7 +12,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.sandbox.messages import NeedsBuild
 from kernelbench_env.sandbox.process import Rejected
 from kernelbench_env.scorers.audit_cache import AuditCache
-from kernelbench_env.scorers.pool import Result
+from kernelbench_env.scorers.pool import TurnResult
 from kernelbench_env.scorers.preparation import Submission
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
@@ -31,12 +31,12 @@ class Builds(Protocol):
 
 
 class Judges(Protocol):
-    async def run(self, job: Job) -> Result:
+    async def run(self, job: Job) -> TurnResult:
         """Raises HostError when no device is left."""
         ...
 
 
-class Grader:
+class Dispatcher:
     def __init__(
         self, settings: ScoringSettings, device: DeviceInfo, builds: Builds, judges: Judges, build_workers: int
     ) -> None:
@@ -90,7 +90,7 @@ class Grader:
         logger.warning("A submission to %s is unscored: %s", submission.problem.id, failure)
         return Verdict(status=Status.UNSCORED, feedback=failure)
 
-    async def _on_device(self, submission: Submission) -> Result:
+    async def _on_device(self, submission: Submission) -> TurnResult:
         """A runner that reaches a new build loses its turn, and starts afresh once the build is done."""
         while True:
             result = await self._turn(submission.problem, submission)
@@ -100,9 +100,9 @@ class Grader:
             try:
                 await self._builds.build(submission, result.outcome, on_device=True)
             except (HostError, OSError) as error:
-                return Result(Fault(str(error), shortage=True), result.stage, True, 0.0)
+                return TurnResult(Fault(str(error), shortage=True), result.stage, True, 0.0)
 
-    async def _turn(self, problem: Problem, submission: Submission | None) -> Result:
+    async def _turn(self, problem: Problem, submission: Submission | None) -> TurnResult:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
         compiled = submission.triton_cache if submission else b""
