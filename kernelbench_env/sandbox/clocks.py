@@ -9,7 +9,7 @@ import torch
 
 from kernelbench_env.sandbox import driver
 
-# About half a millisecond. A host that has just woken takes 0.2 ms to launch its first kernel, by an amount that varies.
+# About half a millisecond. A host that has just woken takes 0.2 ms to launch its first kernel, and that time varies.
 GATE_CYCLES = 1_000_000
 DISABLE_TIMING = 2
 
