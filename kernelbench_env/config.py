@@ -1,6 +1,7 @@
 """The settings that decide how a submission is scored. The environment's settings extend these."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -92,4 +93,8 @@ class ScoringSettings(BaseModel):
     @field_validator("cache_dir")
     @classmethod
     def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().absolute()
+        return Path(os.path.expanduser(path)).absolute()
+
+    def scoring(self) -> "ScoringSettings":
+        """Only these fields: workers unpickle them, and must not import what a subclass would."""
+        return ScoringSettings(**{name: getattr(self, name) for name in ScoringSettings.model_fields})

@@ -127,6 +127,10 @@ class Builder:
             source, lambda: self._in_thread(lambda job: pipeline.build_library(job, source))
         )
 
+    def close(self) -> None:
+        """Ends the idle threads, which would keep a container, and its GPU, alive."""
+        self._threads.shutdown(wait=False)
+
     def metrics(self) -> dict[str, float]:
         counts = self._counts
         return {

@@ -58,7 +58,7 @@ class Fault:
     message: str
     fatal: bool = False  # the judge is exiting
     of_problem: bool = False  # another try would end the same way
-    shortage: bool = False  # of memory or disk, which is never held against a submission
+    shortage: bool = False  # of memory, disk or runners: never held against a submission or a problem's inputs
 
 
 JobOutcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel

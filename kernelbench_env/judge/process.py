@@ -73,7 +73,7 @@ def _work(judge: "Judge", job: Job) -> JobOutcome:
         return Fault(f"Problem {job.problem.id} cannot be graded. {error}", of_problem=True)
     except Exception as error:
         # The CUDA context may be lost, and a new judge costs only seconds.
-        shortage = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
+        shortage = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError | HostError)
         return Fault(_message(error), fatal=True, shortage=shortage)
 
 

@@ -28,12 +28,11 @@ from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.scorers.devices import build_workers
+from kernelbench_env.scorers.dispatch import ATTEMPTS
 from kernelbench_env.settings import Config
 from kernelbench_env.tasks import run_all
 
 logger = logging.getLogger(__name__)
-
-_SCORING_ATTEMPTS = 2
 
 
 @dataclass(eq=False)
@@ -75,7 +74,7 @@ class Run:
         building = math.ceil(samples / builders) * env.build_timeout
         running = math.ceil(samples / judges) * env.run_timeout
         request = max(server.timeout for server in self.config.servers)
-        return env.max_turns * (request + _SCORING_ATTEMPTS * (building + running))
+        return env.max_turns * (request + ATTEMPTS * (building + running))
 
     def rollouts_per_pass(self, problem: Problem, episodes: int) -> int:
         """One, or as many as it takes to replay all that was saved."""

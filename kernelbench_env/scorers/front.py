@@ -31,8 +31,7 @@ class Front(ABC):
     """A Scorer, once a back end has filled in the abstract methods."""
 
     def __init__(self, settings: ScoringSettings) -> None:
-        # Only these fields, so that a judge need not import whatever class extends them.
-        self._settings = ScoringSettings(**{name: getattr(settings, name) for name in ScoringSettings.model_fields})
+        self._settings = settings.scoring()
         # A timeout may have been a busy host's doing, so that submission gets another try when it comes again.
         self._verdicts = SharedCalls[Verdict](
             REMEMBERED_VERDICTS, keep=lambda verdict: verdict.status not in (Status.UNSCORED, Status.TIMEOUT)

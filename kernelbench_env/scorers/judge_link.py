@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import pickle
+import signal
 import socket
 import sys
 import types
@@ -47,7 +48,10 @@ class JudgeLink:
             return Fault("The judge stopped answering.", fatal=True)
         except (EOFError, ConnectionError):
             await asyncio.to_thread(self._process.join, 5)
-            return Fault(f"The judge died with exit code {self._process.exitcode}.", fatal=True)
+            code = self._process.exitcode
+            # With no submission loaded, only the host or an operator kills a judge.
+            from_outside = code == -signal.SIGKILL and not self.stage.submission
+            return Fault(f"The judge died with exit code {code}.", fatal=True, shortage=from_outside)
 
     def cancel(self) -> None:
         """The job under way still gets its one outcome."""

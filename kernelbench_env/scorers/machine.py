@@ -44,7 +44,7 @@ class Machine:
         if self._pool is not None:
             await self._pool.close()
         await self._preparations.cancel()
-        self.builder._threads.shutdown(wait=False)  # Modal keeps a container, and its GPU, while idle threads live
+        self.builder.close()
         if self._server is not None:
             await asyncio.to_thread(self._server.close)
 
