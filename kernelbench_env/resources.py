@@ -1,10 +1,17 @@
-"""Finds the files that ship with the package, and reads the text files that users supply."""
+"""Finds the files that ship with the package, and opens the paths that users supply."""
 
 import codecs
+import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from kernelbench_env.errors import HostError, InputError
+
+Model = TypeVar("Model", bound=BaseModel)
 
 MAX_FILE_BYTES = 1 << 30
 
@@ -34,10 +41,45 @@ def read_text(path: str | Path) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         expected = encoding.removesuffix("-sig").upper()
-        raise InputError(f"Cannot read {path}: it is not {expected} text (at byte {error.start}).") from None
+        line = error.object[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
+        raise InputError(f"Cannot read {path}: line {line} is not {expected} text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"Cannot read {path}: it holds NUL bytes, so it is not text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_lines(path: Path, model: type[Model]) -> Iterator[Model]:
+    """One record for each line that is not blank."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise InputError(f"{place}: not valid JSON ({reason}). Expected one object a line.") from None
+        yield checked_record(record, model, place)
+
+
+def checked_record(record: object, model: type[Model], place: str) -> Model:
+    try:
+        return model.model_validate(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = f"{first['loc'][0]}: {first['msg'].lower()}" if first["loc"] else "not an object"
+        required = ", ".join(name for name, field in model.model_fields.items() if field.is_required())
+        raise InputError(f"{place}: {reason}. Expected an object with {required}.") from None
+
+
+def require_writable(key: str, path: Path, *, folder: bool = True) -> None:
+    """Creates nothing, so that it can come before a slow start that may still fail."""
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    needs_folder = folder or nearest != path
+    if os.path.isdir(nearest) != needs_folder:
+        raise HostError(f"Cannot write {path} ({key}): {nearest} is {'not ' if needs_folder else ''}a folder.")
+    if not os.access(nearest, os.W_OK | (os.X_OK if needs_folder else 0)):
+        raise HostError(f"Cannot write {path} ({key}): {nearest} is not writable.")
 
 
 def _read_bytes(path: str | Path) -> bytes:

@@ -148,7 +148,7 @@ def test_a_bad_selection_is_explained(jsonl, spec, message):
     ("text", "message"),
     [
         ("", "no problems in"),
-        ("\n{", "Line 2 .* not JSON"),
+        ("\n{", "line 2: not valid JSON"),
         ("[1]", "not an object"),
         ('{"code": "", "level": 1}', "problem_id: field required"),
         ('{"code": "x = 1", "level": 1, "problem_id": 1}', "Problem 1/1 .* does not define Model"),

@@ -13,7 +13,12 @@ def test_marked_text_with_windows_line_ends_is_read(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"caf\xe9", "not UTF-8"), (b"a\0b\0", "NUL"), (b"\xff\xfea", "not UTF-16"), (b"a" * 101, "larger than")],
+    [
+        (b"\ncaf\xe9", "line 2 is not UTF-8"),
+        (b"a\0b\0", "NUL"),
+        (b"\xff\xfea", "not UTF-16"),
+        (b"a" * 101, "larger than"),
+    ],
 )
 def test_unreadable_content_names_the_file_and_the_cause(tmp_path, monkeypatch, content, cause):
     monkeypatch.setattr(resources, "MAX_FILE_BYTES", 100)

@@ -33,15 +33,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except KernelBenchEnvError as error:
-        from kernelbench_env.cli.terminal import printable
-
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        _complain(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains again
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _complain(f"Cannot use {error.filename}: {error.strerror}.")  # even `Path.is_file` raises in a closed folder
+        return 1
+
+
+def _complain(message: str) -> None:
+    from kernelbench_env.cli.terminal import printable
+
+    print(f"error: {printable(message)}", file=sys.stderr)
 
 
 def _dispatch(argv: Sequence[str]) -> int:
@@ -49,6 +58,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     from kernelbench_env.cli.signals import run_until_signal
     from kernelbench_env.cli.terminal import settings_help, start_logging
     from kernelbench_env.settings import load_config, split_flags
+    from kernelbench_env.settings.keys import hide_keys
 
     flags, arguments = split_flags(argv)
     parser = argparse.ArgumentParser(
@@ -67,9 +77,13 @@ def _dispatch(argv: Sequence[str]) -> int:
             if hasattr(module, "add_arguments"):
                 module.add_arguments(command)
 
+    if not arguments:
+        parser.print_help(sys.stderr)
+        return 2
     args, unknown = parser.parse_known_args(arguments)
     if unknown:  # only the first is named: what follows a mistyped flag may be an API key
         raise InputError(f"unexpected argument {unknown[0].partition('=')[0]}. Settings look like --env.KEY VALUE.")
     config = load_config(args.config, flags)
     start_logging()
+    hide_keys(config)
     return run_until_signal(module.run(args, config))

@@ -8,6 +8,7 @@ from rich.table import Column, Table
 from kernelbench_env.cli.terminal import printable, show
 from kernelbench_env.errors import HostError
 from kernelbench_env.rollout.progress import Progress
+from kernelbench_env.runs.figures import figure
 from kernelbench_env.runs.records import Estimate
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Status
@@ -46,4 +47,5 @@ def _table(columns: Mapping[str, Mapping[str, Estimate]]) -> Table:
 
 
 def _cell(estimate: Estimate) -> str:
-    return f"{estimate.value:.3f}" + ("" if estimate.low is None else f" [{estimate.low:.2f}, {estimate.high:.2f}]")
+    low, high = estimate.low, estimate.high
+    return figure(estimate.value, 3) + ("" if low is None or high is None else f" [{figure(low)}, {figure(high)}]")

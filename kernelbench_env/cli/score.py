@@ -13,7 +13,7 @@ from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
 from kernelbench_env.rewards import recipe, reward
 from kernelbench_env.settings import Config
-from kernelbench_env.settings.keys import hide_keys, redacted
+from kernelbench_env.settings.keys import redacted
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Status
 
@@ -27,7 +27,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 async def run(args: Namespace, config: Config) -> int:
-    hide_keys(config)
     recipe(config.env.reward)
     completions = [read_text(Path(answer)) for answer in args.answers]
     problem = load_problem(args.problem, config.env.dataset)

@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 from rich.text import Text
 
+from kernelbench_env.runs.figures import figure
 from kernelbench_env.settings.loading import SECTIONS
 from kernelbench_env.verdict import Status, Verdict
 
@@ -72,7 +73,7 @@ def verdict_table(heading: str, rows: Iterable[tuple[str, Verdict, float | None]
         table.add_row(
             Text(printable(label)),
             Text(verdict.status, STATUS_STYLES.get(verdict.status, "")),
-            "" if verdict.speedup is None else f"{verdict.speedup:.2f}x",
+            "" if verdict.speedup is None else f"{figure(verdict.speedup)}x",
             "" if reward is None else f"{reward:.3f}",
             Text(printable(feedback)),
         )

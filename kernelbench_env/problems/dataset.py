@@ -1,19 +1,18 @@
 """Reads numbered problems from the Hub, a KernelBench checkout, or parquet and JSONL files."""
 
 import glob
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems.files import files_under
-from kernelbench_env.resources import read_text
+from kernelbench_env.resources import checked_record, read_json_lines, read_text
 
 DEFAULT_DATASET = "ScalingIntelligence/KernelBench"
 
@@ -57,7 +56,7 @@ def _rows(dataset: str) -> Iterable[_Row]:
     if dataset.strip() and os.path.isdir(path):
         return _folder_rows(path)
     if os.path.isfile(path):
-        return _parquet_rows([path]) if path.suffix == ".parquet" else _jsonl_rows(path)
+        return _parquet_rows([path]) if path.suffix.lower() == ".parquet" else read_json_lines(path, _Row)
     if _HUB_NAME.fullmatch(dataset) and path.suffix not in (".parquet", ".jsonl", ".json"):
         return _hub_rows(dataset)
     raise InputError(f"The dataset {dataset!r} is not a file, a folder, or a Hub name such as {DEFAULT_DATASET}.")
@@ -68,25 +67,13 @@ def _folder_rows(folder: Path) -> Iterable[_Row]:
         return rows
     if parquet_files := files_under(folder, ".parquet"):
         return _parquet_rows(parquet_files)
-    return [row for path in files_under(folder, ".jsonl") for row in _jsonl_rows(path)]
+    return [row for path in files_under(folder, ".jsonl") for row in read_json_lines(path, _Row)]
 
 
 def _checkout_rows(folder: Path) -> Iterator[_Row]:
     for path in sorted(folder.glob("level*/*.py")):
         if match := re.fullmatch(r"level_?([0-9]+)/([0-9]+)_.*", f"{path.parent.name}/{path.name}"):
             yield _Row(code=read_text(path), level=int(match[1]), name=path.stem, problem_id=int(match[2]))
-
-
-def _jsonl_rows(path: Path) -> Iterator[_Row]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise InputError(f"Line {number} of {path} is not JSON ({reason}). Expected one object a line.") from None
-        yield _row(record, f"Line {number} of {path}")
 
 
 def _parquet_rows(paths: list[Path]) -> Iterator[_Row]:
@@ -98,7 +85,7 @@ def _parquet_rows(paths: list[Path]) -> Iterator[_Row]:
         except Exception as error:  # datasets and pyarrow share no base class
             raise InputError(f"Cannot read {path} as parquet: {_summary(error)}") from error
         for number, record in enumerate(records, start=1):
-            yield _row(record, f"Row {number} of {path}")
+            yield checked_record(record, _Row, f"{path}, row {number}")
 
 
 def _literal(path: Path) -> str:
@@ -122,7 +109,7 @@ def _hub_rows(name: str) -> Iterator[_Row]:
         ) from error
     for split, records in splits.items():
         for number, record in enumerate(records, start=1):
-            yield _row(record, f"Row {number} of {name}, split {split},")
+            yield checked_record(record, _Row, f"{name}, split {split}, row {number}")
 
 
 def _import_datasets() -> Any:
@@ -135,15 +122,6 @@ def _import_datasets() -> Any:
             "Install it, or set `dataset` to a KernelBench checkout or to JSONL files."
         ) from error
     return datasets
-
-
-def _row(record: object, origin: str) -> _Row:
-    try:
-        return _Row.model_validate(record)
-    except ValidationError as error:
-        first = error.errors()[0]
-        reason = f"{first['loc'][0]}: {first['msg'].lower()}" if first["loc"] else "it is not an object"
-        raise InputError(f"{origin} is not a problem ({reason}). Expected code, level, name and problem_id.") from None
 
 
 def _summary(error: Exception) -> str:

@@ -44,8 +44,10 @@ def files_under(folder: Path, suffix: str) -> list[Path]:
     """In a fixed order, leaving out files and folders whose names start with a dot or an underscore."""
     return sorted(
         path
-        for path in folder.rglob(f"*{suffix}")
-        if not path.is_dir() and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
+        for path in folder.rglob("*")
+        if path.suffix.lower() == suffix
+        and not path.is_dir()
+        and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
     )
 
 

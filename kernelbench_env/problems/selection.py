@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_PROBLEMS = "1,2,3"
 
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*/\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?)?")
-_STARTER = re.compile(r"starter(?:/(\w+))?")
+_STARTER = re.compile(r"starter(?:/(\w+))?", re.IGNORECASE)
 _EXPECTED = "Expected `starter`, `starter/NAME`, a selection such as `1,2` or `1/19,2/1-40`, or a file or folder."
 
 
@@ -56,7 +56,7 @@ def _terms(problems: str) -> list[str]:
 
 def _resolve(term: str, dataset: str, levels: Callable[[], Levels]) -> list[Problem]:
     if starter := _STARTER.fullmatch(term):
-        return starter_problems(starter[1])
+        return starter_problems(starter[1] and starter[1].lower())
     numbered = _NUMBERED.fullmatch(term)
     if not numbered:
         return problems_at(Path(os.path.expanduser(term)))

@@ -1,14 +1,14 @@
 """Saved completions in place of a model."""
 
-import json
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_text
+from kernelbench_env.resources import read_json_lines
 from kernelbench_env.rollout.policy import Completion, Prompt, Sampling
 from kernelbench_env.rollout.tokenizer import ChatTokenizer
 from kernelbench_env.runs.records import Phase, Sample
@@ -33,11 +33,12 @@ Episodes = Mapping[str, Sequence[Sequence[Saved]]]
 
 def read_replay(path: Path, phase: Phase) -> Episodes:
     """From a run folder, or from JSON lines with `problem` and `text`. Only `phase` is taken where there are both."""
+    path = Path(os.path.expanduser(path))
     path = path / "samples.jsonl" if path.is_dir() else path
     if path.name == "samples.jsonl" and path.with_name("run.json").is_file():
         saved = [Saved.model_validate(sample, from_attributes=True) for sample, _ in read_records(path, Sample)]
     else:
-        saved = list(_lines(path))
+        saved = list(read_json_lines(path, Saved))
     if not saved:
         raise InputError(f"{path} holds no completions")
     return as_episodes([completion for completion in saved if completion.phase == phase] or saved)
@@ -54,17 +55,6 @@ def as_episodes(saved: Iterable[Saved]) -> Episodes:
             turns = [part for part in rollout if part.episode == episode]
             episodes[rollout[0].problem].append(sorted(turns, key=lambda part: part.turn))
     return dict(episodes)
-
-
-def _lines(path: Path) -> Iterator[Saved]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        try:
-            if line.strip():
-                yield Saved.model_validate(json.loads(line))
-        except ValidationError:
-            raise InputError(f'{path}, line {number}: expected {{"problem": "1/19", "text": "..."}}') from None
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: not valid JSON ({error})") from None
 
 
 class Replay:

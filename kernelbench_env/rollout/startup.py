@@ -24,7 +24,6 @@ from kernelbench_env.rollout.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.settings import Config
-from kernelbench_env.settings.keys import hide_keys
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,9 @@ def replay_source(config: Config) -> str | None:
 async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
     env = config.env
     replay = replay_source(config)
-    hide_keys(config)
+    env.require_usable_paths()
+    if not replay and env.eval_fraction == (0 if command == "evaluate" else 1):
+        raise InputError(f"env.eval_fraction is {env.eval_fraction:g}, which leaves no problem for `{command}`.")
     recipe(env.reward)
     saved = _saved(config, replay, command) if replay and replay != EXAMPLES else {}
     problems = load_problems(env.problems, env.dataset)
@@ -101,7 +102,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
 
 
 def _saved(config: Config, replay: str, command: str) -> Episodes:
-    saved = read_replay(Path(replay).expanduser(), "eval" if command == "evaluate" else "train")
+    saved = read_replay(Path(replay), "eval" if command == "evaluate" else "train")
     turns = max(len(episode) for episodes in saved.values() for episode in episodes)
     if turns > config.env.max_turns:
         logger.warning("The saved episodes have up to %d turns. Pass --env.max_turns %d to replay all.", turns, turns)

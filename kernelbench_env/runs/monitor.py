@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.runs.evaluation import evaluation_metrics
+from kernelbench_env.runs.figures import figure
 from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.starvation import Starvation
@@ -83,7 +84,7 @@ class Monitor:
         self._shown.extend(sorted(samples, key=_rank, reverse=True)[: None if count == -1 else count])
         parts = [f"{n} {status}" for status, n in Counter(sample.verdict.status for sample in samples).most_common()]
         if best := max((sample.verdict.speedup or 0 for sample in samples), default=0):
-            parts.append(f"best {best:.2f}x")
+            parts.append(f"best {figure(best)}x")
         if outcome.dropped:
             parts.append(f"dropped ({outcome.dropped})")
         turn = f", turn {outcome.turn}" if samples and self._config.env.max_turns > 1 else ""
@@ -125,7 +126,7 @@ def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def _line(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {round(value, 3):.10g}" for name, value in metrics.items())
+    return ", ".join(f"{name} {float(figure(value, 3)):.10g}" for name, value in metrics.items())
 
 
 def _excerpt(sample: Sample) -> str:

@@ -1,12 +1,15 @@
 """The `env:` keys."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.errors import InputError
 from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS
+from kernelbench_env.resources import require_writable
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.settings.atropos import AtroposSettings
 
@@ -21,7 +24,7 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     dataset: str = Field(
         DEFAULT_DATASET, description="Where selections are read: a Hub dataset, a checkout, or parquet or JSONL files."
     )
-    eval_fraction: float = Field(0.1, ge=0, lt=1, description="The share of the problems held out for evaluation.")
+    eval_fraction: float = Field(0.1, ge=0, le=1, description="The share of the problems held out for evaluation.")
     seed: int = Field(0, description="Sets the order in which problems are drawn. The held-out split ignores it.")
     curriculum: bool = Field(False, description="Draw problems by how often their groups gave a signal.")
     curriculum_floor: float = Field(
@@ -61,7 +64,7 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
             raise ValueError("reward: roofline needs protocol: strict, which measures the device's limit")
         return self
 
-    @field_validator("turn_credit", mode="before")
+    @field_validator("turn_credit", "reasoning_effort", mode="before")
     @classmethod
     def _lower_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
@@ -74,8 +77,14 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     @field_validator("prompts", "run_dir", "data_path_to_save_groups", "data_dir_to_save_evals")
     @classmethod
     def _home(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser()
+        return path and Path(os.path.expanduser(path))
 
-    def scoring(self) -> ScoringSettings:
-        """Only the scorer's part: its workers unpickle this, and must not import what a subclass would."""
-        return ScoringSettings(**{name: getattr(self, name) for name in ScoringSettings.model_fields})
+    def require_usable_paths(self) -> None:
+        """A run first needs them after the scorer's slow start, and some of them hours later."""
+        if self.prompts and not os.path.isdir(self.prompts):
+            raise InputError(f"env.prompts: {self.prompts} does not exist, or is not a folder.")
+        require_writable("env.run_dir", self.run_dir or Path("runs"))
+        if self.data_dir_to_save_evals:
+            require_writable("env.data_dir_to_save_evals", self.data_dir_to_save_evals)
+        if self.data_path_to_save_groups:
+            require_writable("env.data_path_to_save_groups", self.data_path_to_save_groups, folder=False)

@@ -1,16 +1,17 @@
 """Defaults, then a YAML file in Atropos's layout, then `--env.KEY` and `--openai.KEY` flags."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import data_folder, read_text
+from kernelbench_env.resources import data_folder
+from kernelbench_env.settings.document import normal_key, place_of, read_document
 from kernelbench_env.settings.environment import EnvSettings
 from kernelbench_env.settings.server import ServerSettings
 from kernelbench_env.settings.urls import without_credentials
@@ -45,7 +46,7 @@ def split_flags(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[s
     while pending:
         argument = pending.pop(0)
         name, equals, value = argument.partition("=")
-        key = name.removeprefix("--").replace("-", "_")
+        key = normal_key(name.removeprefix("--"))
         if not name.startswith("--") or not ("." in key or key in _TOP_LEVEL):
             rest.append(argument)
         elif equals:
@@ -56,7 +57,7 @@ def split_flags(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[s
 
 
 def load_config(file_or_name: str | None = None, flags: Mapping[str, str | None] | None = None) -> Config:
-    document = _read(_locate(file_or_name)) if file_or_name else {}
+    document = _mapping(file_or_name, read_document(_locate(file_or_name))) if file_or_name else {}
     overrides: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     for key, text in (flags or {}).items():
         section, _, name = key.partition(".")
@@ -67,44 +68,33 @@ def load_config(file_or_name: str | None = None, flags: Mapping[str, str | None]
 
     for key, value in document.items():
         if key not in (*SECTIONS, *_TOP_LEVEL):
-            raise InputError(_unknown(str(key)))
+            raise InputError(place_of(key) + _unknown(key))
         if key in _SWITCHED_OFF and str(value).lower() != "false":
             raise InputError(f"{key}: only false is supported. List the servers under `openai:`, or use env.replay.")
 
     listed = document.get("openai")
     shared = {key: document[key] for key in _TOP_LEVEL if key in document and key not in _SWITCHED_OFF}
     servers = [
-        _validate(ServerSettings, "openai", shared | _mapping("openai", entry) | overrides["openai"])
+        _validate(ServerSettings, "openai", shared | _mapping("openai", entry), overrides["openai"])
         for entry in (listed if isinstance(listed, list) and listed else [listed or None])
     ]
-    return Config(_validate(EnvSettings, "env", _mapping("env", document.get("env")) | overrides["env"]), servers)
+    return Config(_validate(EnvSettings, "env", _mapping("env", document.get("env")), overrides["env"]), servers)
 
 
 def _locate(file_or_name: str) -> Path:
     shipped = {path.stem: path for path in sorted(data_folder("configs").glob("*.yaml"))}
-    path = Path(file_or_name).expanduser()
-    if path.exists() and not path.is_dir():
+    path = Path(os.path.expanduser(file_or_name))
+    if os.path.exists(path) and not path.is_dir():
         return path
     if found := shipped.get(file_or_name.lower().removesuffix(".yaml")):
         return found
     raise InputError(f"--config: {file_or_name} is neither a file nor one of {', '.join(shipped)}")
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return _mapping(str(path), yaml.safe_load(read_text(path)))
-    except yaml.MarkedYAMLError as error:
-        # The parser's own message quotes the line, which may hold an API key.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError):
-        raise InputError(f"{path}: not valid YAML") from None
-
-
 def _mapping(where: str, value: Any) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{where}: expected `key: value` lines")
-    return {str(key): item for key, item in (value or {}).items()}
+    return value or {}
 
 
 def _flag_value(section: str, name: str, text: str | None) -> Any:
@@ -122,11 +112,13 @@ def _flag_value(section: str, name: str, text: str | None) -> Any:
     return text
 
 
-def _validate(model: type[Model], section: str, values: dict[str, Any]) -> Model:
+def _validate(model: type[Model], section: str, written: dict[str, Any], flags: dict[str, Any]) -> Model:
     try:
-        return model.model_validate(values)
+        return model.model_validate(written | flags)
     except ValidationError as invalid:
-        raise InputError("\n".join(_explain(section, error) for error in invalid.errors())) from None
+        places: dict[object, str] = {(key,): place_of(key) for key in written if key not in flags}
+        lines = [places.get(error["loc"][:1], "") + _explain(section, error) for error in invalid.errors()]
+        raise InputError("\n".join(lines)) from None
 
 
 def _explain(section: str, error: Mapping[str, Any]) -> str:
@@ -135,7 +127,7 @@ def _explain(section: str, error: Mapping[str, Any]) -> str:
         return _unknown(key)
     message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     quotable = error["loc"] and not key.endswith(("api_key", "_url"))
-    return f"{key}: {message}" + (f" (got {error['input']!r})" if quotable else "")
+    return f"{key}: {message}" + (f" (got {without_credentials(repr(error['input']))})" if quotable else "")
 
 
 def _unknown(key: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
-from kernelbench_env.settings.urls import checked_url
+from kernelbench_env.settings.urls import api_root, checked_url
 
 DEFAULT_MODEL = "Qwen/Qwen3-4B"
 DEFAULT_URL = "http://localhost:9001/v1"
@@ -46,7 +46,12 @@ class ServerSettings(BaseModel):
     @field_validator("base_url")
     @classmethod
     def _url(cls, url: str | None) -> str | None:
-        return url and checked_url(url)
+        return url and api_root(checked_url(url))
+
+    @field_validator("api", "server_type", mode="before")
+    @classmethod
+    def _lower_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("api_key")
     @classmethod

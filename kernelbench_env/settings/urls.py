@@ -5,9 +5,11 @@ from urllib.parse import urlsplit
 
 
 def checked_url(text: str) -> str:
-    """With a scheme, and without a trailing slash."""
-    text = text.strip()
-    url = (text if "://" in text else f"http://{text}").rstrip("/")
+    """With a scheme in lower case, and without doubled or trailing slashes."""
+    scheme, rest = "http", text.strip()
+    if typed := re.match(r"([a-z]+):/+", rest, re.IGNORECASE):
+        scheme, rest = typed[1].lower(), rest[typed.end() :]
+    url = f"{scheme}://{re.sub('/+', '/', rest).rstrip('/')}"
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -16,6 +18,13 @@ def checked_url(text: str) -> str:
     if not valid or re.search(r"[\s?#]", url):
         raise ValueError("expected a URL such as http://localhost:8000, without a query")
     return url
+
+
+def api_root(url: str) -> str:
+    """An inference server's URL, less the endpoint that a copied `curl` example ends in."""
+    path = urlsplit(url).path
+    root = re.sub(r"/(chat/completions|completions|generate)$", "", path, flags=re.IGNORECASE)
+    return url.removesuffix(path) + re.sub(r"/V1$", "/v1", root)
 
 
 def without_credentials(text: str) -> str:

@@ -55,6 +55,50 @@ def test_bad_arguments_are_named(fake_scorer, capsys, arguments, message):
     assert "sk-secret" not in err
 
 
+def test_no_arguments_list_the_commands(capsys):
+    assert cli.main([]) == 2
+    assert cli.COMMANDS["doctor"] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "message"),
+    [
+        ("process", "run_dir", "file/run", "file is not a folder"),
+        ("process", "data_path_to_save_groups", ".", "is a folder"),
+        ("process", "prompts", "~no-such-user/prompts", "does not exist"),
+        ("process", "eval_fraction", 1, "leaves no problem"),
+        ("evaluate", "data_dir_to_save_evals", "file", "file is not a folder"),
+        ("evaluate", "eval_fraction", 0, "leaves no problem"),
+    ],
+)
+def test_a_mistake_shows_before_the_scorer_starts(command, server, tmp_path, monkeypatch, name, key, value, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    status, _, err = command(name, server("wrong"), **{key: value})
+    assert status != 0
+    assert f"env.{key}" in err
+    assert message in err
+    assert "Starting the scorer" not in err
+
+
+def test_a_path_that_the_system_refuses_is_named(capsys):
+    assert cli.main(["export", "x" * 300]) != 0
+    assert "x" * 300 in capsys.readouterr().err
+
+
+def test_the_benchmark_config_evaluates_every_problem(command, server):
+    status, out, _ = command("evaluate", server("wrong"), "--config", "kernelbench", problems="starter")
+    assert status == 0
+    assert "Problems: 21, of which 0 left out. Samples: 21" in out
+
+
+@pytest.mark.parametrize("name", ["process", "evaluate"])
+def test_a_small_speedup_keeps_two_digits(command, server, name):
+    _, out, err = command(name, server("correct 0.00014"))
+    assert "0.00014" in out
+    assert ("best 0.00014x" if name == "process" else "geomean_speedup 0.00014") in err
+
+
 @pytest.mark.parametrize("asks_for_help", [True, False])
 def test_help_and_score_import_no_training_library(answer_files, asks_for_help):
     arguments = ["serve", "--help"] if asks_for_help else ["score", "starter/relu", *answer_files("wrong")]

@@ -113,7 +113,7 @@ def test_a_runs_samples_can_be_replayed(command, server, run_dir, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("{oops", "line 2: not valid JSON"), ("[]", "line 2: expected"), ('{"problem": "9/9", "text": ""}', "9/9")],
+    [("{oops", "line 2: not valid JSON"), ("[]", "line 2: not an object"), ('{"problem": "9/9", "text": ""}', "9/9")],
 )
 def test_a_bad_replay_file_is_explained(command, tmp_path, line, message):
     (tmp_path / "saved.jsonl").write_text("\n" + line)

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from kernelbench_env.errors import InputError
+from kernelbench_env.problems import load_problem
 from kernelbench_env.settings import load_config, split_flags
 from kernelbench_env.settings.atropos import AtroposSettings
 from kernelbench_env.settings.loading import SECTIONS
@@ -57,6 +58,24 @@ def test_files_as_editors_save_them(from_yaml, encoding):
     assert from_yaml("env:\r\n  problems: [1, 2]\r\nopenai:\r\n", encoding=encoding).env.problems == "1,2"
 
 
+def test_keys_and_keywords_as_people_type_them(from_yaml):
+    typed = "Env:\n\xa0\xa0Group-Size:\xa02\n  problems: Starter/ReLU\nOpenAI: [&a {API: Chat}, {<<: *a, timeout: 5}]"
+    config = from_yaml(typed, "--ENV.Seed 3")
+    assert (config.env.group_size, config.env.seed) == (2, 3)
+    assert [server.api for server in config.servers] == ["chat", "chat"]
+    assert load_problem(config.env.problems).id == "starter/relu"
+
+
+def test_a_bad_flag_is_not_blamed_on_the_file(from_yaml):
+    with pytest.raises(InputError, match=r"^env\.seed"):
+        from_yaml("env: {seed: 1}", "--env.seed x")
+
+
+@pytest.mark.parametrize("url", ["v1/v1/", "HTTP://v1/V1", "http:/v1//v1", " http://v1/v1/chat/completions "])
+def test_urls_as_people_type_them(url):
+    assert ServerSettings(base_url=url).base_url == "http://v1/v1"
+
+
 def test_an_empty_file_gives_the_defaults(from_yaml):
     assert from_yaml("") == load_config()
 
@@ -75,6 +94,11 @@ def test_an_empty_file_gives_the_defaults(from_yaml):
         ("", "--env.reward roofline --env.protocol kernelbench", "roofline needs protocol: strict"),
         ("", "--env.seed", "--env.seed needs a value"),
         ("", "--openai.base_url ftp://x", "openai.base_url: expected a URL"),
+        ("env:\n  seed: 1\n  group_size: many", "", "config.yaml, line 3: env.group_size: expected"),
+        ("\ngroup_size: 4", "", "config.yaml, line 2: group_size: no such setting"),
+        ("openai:\n- timeout: 0\n- timeout: 1", "", "line 2: openai.timeout"),
+        ("env: {seed: 1}\nenv: {group_size: 2}", "", "line 2: env is given twice"),
+        ("", f"--env.scorer ftp://me:{SECRET}@host", "env.scorer: expected"),
         ("env: 3", "", "env: expected `key: value` lines"),
         ("slurm: true", "", "slurm: only false"),
         (f"openai:\n  api_key: {SECRET}: x", "", "line 2: not valid YAML"),
