@@ -74,6 +74,11 @@ def _unbalanced(error: Unbalanced, text: str, request: BuildRequest) -> Exceptio
     return CompileError((Diagnostic(text=str(error), file=CUDA, line=text.count("\n", 0, error.position) + 1),))
 
 
+def _gist(error: Diagnostic) -> tuple[object, ...]:
+    """The compiler's suggestion depends on which names the header has declared."""
+    return error.file, error.line, error.text.partition("; did you mean")[0]
+
+
 class FastBuild:
     def __init__(self, shop: Workshop, request: BuildRequest, toolchain: Toolchain, prebuilt: Prebuilt) -> None:
         self._shop = shop
@@ -133,7 +138,7 @@ class FastBuild:
             if options.codegen:
                 # Broken code should not wait for the full header to be precompiled with its flags.
                 checked = self._gxx(file, start + text, "full", HostFlags((), options.others), "-fsyntax-only")
-                if checked[:1] == errors[:1]:
+                if checked and _gist(checked[0]) == _gist(errors[0]):
                     return checked
         errors = self._gxx(file, start + text, "full", options)
         if not errors and not may_use_full:

@@ -57,9 +57,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         else:
             model, tokenizer, policy = await _connect(config, stack)
 
-        logger.info(
-            "Starting the scorer. The first start on a machine builds and checks a kernel, which takes a while."
-        )
+        logger.info("Starting the scorer.")
         scorer = await stack.enter_async_context(scorers.open_scorer(env.scoring()))
         device = scorer.device
 

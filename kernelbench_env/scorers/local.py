@@ -1,6 +1,7 @@
 """Scoring on this machine's devices."""
 
 import asyncio
+import logging
 import sys
 import time
 
@@ -13,6 +14,8 @@ from kernelbench_env.scorers.machine import Machine
 from kernelbench_env.scorers.preparation import Submission
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
+logger = logging.getLogger(__name__)
+
 
 class LocalScorer(Front):
     def device_states(self) -> dict[str, str]:
@@ -24,6 +27,8 @@ class LocalScorer(Front):
         settings = self._settings
         gpus = devices.choose_gpus(settings, await asyncio.to_thread(devices.visible_gpus))
         workers = devices.build_workers(settings, len(gpus))
+        if settings.language != "triton" and not (settings.cache_dir / "prebuilt").exists():
+            logger.info("Precompiling torch's headers into %s. This takes a minute or two, once.", settings.cache_dir)
         self._machine = Machine(settings, gpus[0].capability if gpus else None, workers)
         self._exit.push_async_callback(self._machine.close)
         self._pool, device = await self._machine.start_judges(devices.assignments(settings, gpus))
