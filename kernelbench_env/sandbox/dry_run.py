@@ -1,7 +1,7 @@
 """Calling a submission once on tensors without data, away from the GPU.
 
 That compiles its Triton kernels, and reaches builds that it starts in `__init__`. It only saves the device time: a
-kernel that is missed here is compiled there.
+kernel that is missed here is compiled there. A compile error here is final, so tensors must have the device's dtypes.
 """
 
 import sys
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.fx.experimental.symbolic_shapes  # slow to import, and shape functions need it: done before forking
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.sandbox.device import DTYPES
 from kernelbench_env.verdict import Precision
@@ -23,6 +24,8 @@ class _PretendGpu(TorchFunctionMode):
     """Meta tensors that say they are on the GPU, since kernels' wrappers assert it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cuda"):
+            raise RuntimeError("Autocast leaves meta tensors in other dtypes than the device would.")
         attribute = getattr(getattr(func, "__self__", None), "__name__", None)
         if attribute in ("is_cuda", "device") and args[0].is_meta:
             return GPU if attribute == "device" else True
@@ -43,6 +46,9 @@ def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precis
     vars(torch).update(_dynamo=dynamo)
     dtype = DTYPES[precision]
     with torch.no_grad(), torch.device("meta"), _PretendGpu():
-        model = module.ModelNew(*problem["get_init_inputs"]()).to("meta", dtype)
-        inputs = problem["get_inputs"]()
-        model(*(x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs))
+        model = module.ModelNew(*problem["get_init_inputs"]()).to("meta")
+        inputs = list(problem["get_inputs"]())
+        if dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
+            model = model.to(dtype)
+            inputs = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+        model(*inputs)

@@ -97,9 +97,12 @@ def compile_only(capability: str) -> None:
 def pack_cache(folder: Path) -> None:
     cache = Path(os.environ["TRITON_CACHE_DIR"])
     if cache.is_dir():
-        with zipfile.ZipFile(folder / TRITON_ARCHIVE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        # A scout may be stopped at any moment, and half an archive would fail the submission on the device.
+        partial = folder / f"{TRITON_ARCHIVE}.part"
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for file in cache.glob("*/*"):
                 archive.write(file, file.relative_to(cache))
+        partial.replace(folder / TRITON_ARCHIVE)
 
 
 def unpack_cache(packed: bytes) -> None:

@@ -7,6 +7,8 @@ import pytest
 
 from kernelbench_env.build.builder import Builder
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.sandbox import triton_hooks
+from kernelbench_env.sandbox.messages import TRITON_ARCHIVE
 from kernelbench_env.sandbox.process import ForkServer, Rejected, probe_source
 from kernelbench_env.scorers import canary
 from kernelbench_env.scorers.preparation import Preparer, Submission
@@ -45,3 +47,38 @@ async def test_a_compile_error_needs_no_turn_on_the_device(prepare):
 
 async def test_code_that_needs_real_data_is_left_to_the_device(prepare):
     assert await prepare(GOOD.replace("y = torch.empty_like(x)", "y = torch.full_like(x, x.sum().item())")) == []
+
+
+NEEDS_HALF = """import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(source):
+    tl.static_assert(source.dtype.element_ty == tl.float16)
+
+class ModelNew(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4, 4).half())
+
+    def forward(self, x):
+        {source}
+        kernel[(1,)](source)
+"""
+
+
+async def test_half_weights_stay_half_as_they_do_on_the_device(prepare):
+    assert len(await prepare(NEEDS_HALF.format(source="source = self.weight"))) == 1
+
+
+async def test_dtypes_that_autocast_chooses_are_left_to_the_device(prepare):
+    source = "with torch.autocast('cuda'): source = x.view(256, 256) @ x.view(256, 256)"
+    assert await prepare(NEEDS_HALF.format(source=source)) == []
+
+
+def test_an_archive_that_was_cut_short_is_not_handed_on(tmp_path, monkeypatch):
+    (tmp_path / "cache/hash").mkdir(parents=True)
+    (tmp_path / "cache/hash/kernel.cubin").symlink_to("missing")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    with pytest.raises(FileNotFoundError):
+        triton_hooks.pack_cache(tmp_path)
+    assert not (tmp_path / TRITON_ARCHIVE).exists()
