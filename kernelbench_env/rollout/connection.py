@@ -19,8 +19,12 @@ class OutageError(Exception):
     """The server is down or busy. The same request may work later."""
 
 
+class RequestTimeoutError(OutageError):
+    """The server may have stalled, or this request may always take too long."""
+
+
 class ServerFaultError(SamplingError):
-    """A 500: the server may be dying, or may fail on this request every time."""
+    """A 500, or a timeout while it answers others: the server may be dying, or may fail on this request every time."""
 
 
 class Connection:
@@ -43,7 +47,7 @@ class Connection:
                 return await self._client.get(url, cast_to=object, options=options)
             return await self._client.post(url, body=body, cast_to=object, options=options)
         except openai.APITimeoutError:
-            raise OutageError("the request timed out") from None
+            raise RequestTimeoutError("the request timed out") from None
         except openai.APIConnectionError as error:
             raise OutageError(self._safe(str(error.__cause__ or "") or "the connection failed")) from None
         except openai.APIStatusError as error:

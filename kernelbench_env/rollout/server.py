@@ -17,7 +17,7 @@ import tenacity
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.rollout.apis import APIS, Api, Choice, SamplingRequest
-from kernelbench_env.rollout.connection import Connection, OutageError, ServerFaultError
+from kernelbench_env.rollout.connection import Connection, OutageError, RequestTimeoutError, ServerFaultError
 from kernelbench_env.rollout.policy import Completion, Prompt, Sampling, SamplingError
 from kernelbench_env.rollout.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.settings import EnvSettings, ServerSettings
@@ -114,10 +114,7 @@ class InferenceServer:
         return self._tokenizer.from_text(prompt, opening + choice.text, cut_off)
 
     async def _probe(self, api: Api) -> None:
-        prompt = self._tokenizer.prompt("", [{"role": "user", "content": "Say hello."}])
-        sampling = Sampling(_PROBE_TOKENS, self._settings.temperature, self._settings.top_p)
-        seconds = min(_PROBE_SECONDS, self._server.timeout)
-        choices = await self._ask(api, SamplingRequest(self.model, prompt, 1, sampling, self._settings), seconds)
+        choices = await self._greet(api)
         if choices[0].exact and not self._spells(choices[0].exact[0], choices[0].text):
             if self._tokenizer.name == BYTES:
                 raise SamplingError(f"its token ids are not those of the `{BYTES}` tokenizer")
@@ -128,8 +125,14 @@ class InferenceServer:
         if self._per_request > 1:
             batch, self._per_request = self._per_request, 1
             with contextlib.suppress(SamplingError):  # a server may refuse n > 1
-                request = SamplingRequest(self.model, prompt, batch, sampling, self._settings)
-                self._per_request = min(batch, len(await self._ask(api, request, seconds)))
+                self._per_request = min(batch, len(await self._greet(api, batch)))
+
+    async def _greet(self, api: Api, count: int = 1) -> list[Choice]:
+        """A request that any working server answers at once."""
+        prompt = self._tokenizer.prompt("", [{"role": "user", "content": "Say hello."}])
+        sampling = Sampling(_PROBE_TOKENS, self._settings.temperature, self._settings.top_p)
+        request = SamplingRequest(self.model, prompt, count, sampling, self._settings)
+        return await self._ask(api, request, min(_PROBE_SECONDS, self._server.timeout))
 
     def _spells(self, tokens: list[int], text: str) -> bool:
         """Compares letters and digits only, since servers differ on spaces, special tokens and split characters."""
@@ -150,6 +153,19 @@ class InferenceServer:
             raise OutageError("the server aborted the request")
         return choices
 
+    async def _ask_once(self, request: SamplingRequest) -> list[Choice]:
+        """A timeout is an outage only if the server does not answer a short request either."""
+        try:
+            return await self._ask(self._api, request, self._server.timeout)
+        except RequestTimeoutError as timeout:
+            try:
+                await self._greet(self._api)
+            except (OutageError, SamplingError):
+                raise timeout from None
+        raise ServerFaultError(
+            f"the request took over {self._server.timeout:g} s, though the server answers. Raise --openai.timeout."
+        )
+
     async def _ask_patiently(self, request: SamplingRequest, max_outages: float) -> list[Choice]:
         faults = outages = 0
 
@@ -165,7 +181,7 @@ class InferenceServer:
             wait=tenacity.wait_exponential(multiplier=0.25, max=10),
             before_sleep=self._note_outage,
         )
-        choices: list[Choice] = await retrying(self._ask, self._api, request, self._server.timeout)
+        choices: list[Choice] = await retrying(self._ask_once, request)
         if self.down:
             self.down = False
             logger.info("The inference server at %s is back.", self.connection.url)

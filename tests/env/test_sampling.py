@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -127,6 +128,40 @@ async def test_a_restart_of_the_server_is_waited_out(server):
         await asyncio.sleep(0.01)
     restarting.__enter__()
     assert [completion.text for completion in await sampling] == ["correct 2"] * 2
+
+
+async def stalling(server, tokenizer, stalls):
+    """A client with a short timeout, and the event that releases the requests for which `stalls` is true."""
+    client = await connect(server, tokenizer)
+    client._server = client._server.model_copy(update={"timeout": 0.2})
+    respond, released = server.respond, threading.Event()
+
+    def respond_late(path, body, key):
+        if stalls(body):
+            released.wait(60)
+        return respond(path, body, key)
+
+    server.respond = respond_late
+    return client, released
+
+
+async def test_a_request_that_always_times_out_on_a_healthy_server_is_given_up(server):
+    tokenizer = ChatTokenizer("bytes")
+    client, released = await stalling(server("correct 2"), tokenizer, lambda body: body["max_tokens"] == 100)
+    with pytest.raises(SamplingError, match=r"Raise --openai\.timeout"):
+        await asyncio.wait_for(client.sample(tokenizer.prompt("p", ASK), 1, Sampling(100, 1.0)), 50)
+    released.set()
+
+
+async def test_a_server_that_stalls_on_every_request_is_waited_out(server):
+    tokenizer, asked = ChatTokenizer("bytes"), []
+    client, released = await stalling(server("correct 2"), tokenizer, lambda body: not asked.append(body["max_tokens"]))
+    sampling = asyncio.create_task(client.sample(tokenizer.prompt("p", ASK), 1, Sampling(100, 1.0)))
+    while asked.count(100) < 5:  # more tries than a fault gets
+        assert not sampling.done()
+        await asyncio.sleep(0.01)
+    released.set()
+    assert [completion.text for completion in await sampling] == ["correct 2"]
 
 
 @pytest.mark.parametrize("all_were_down", [False, True])
