@@ -214,6 +214,8 @@ class KernelBenchEnv(BaseEnv):
             await self._deliver(scored_data)
         except asyncio.CancelledError:
             groups = [group.dropped(DropCause.CANCELLED) for group in groups]
+            # Atropos takes a cancelled rollout up again only if it had not yet been collected.
+            self._run.sampler.release(groups[0].outcome.problem)
             raise
         except Exception as error:
             groups = [group.dropped(DropCause.SEND_FAILED) for group in groups]

@@ -49,6 +49,10 @@ class Sampler:
         taken.add(number)
         return number
 
+    def release(self, problem_id: str) -> None:
+        """One of the problem's draws is no longer in flight."""
+        self._in_flight[problem_id] = max(0, self._in_flight[problem_id] - 1)
+
     def learn(self, outcome: Outcome) -> None:
         problem = outcome.problem
         if outcome.dropped is DropCause.CANCELLED:  # it stays in flight, since Atropos takes it up again
@@ -60,5 +64,5 @@ class Sampler:
         if outcome.turn == 1:
             self._numbers[problem].add(outcome.draw)
             self._finished[problem] += 1
-            self._in_flight[problem] = max(0, self._in_flight[problem] - 1)
+            self.release(problem)
             self._positions[problem] += 1 / self.weight(problem)

@@ -45,6 +45,23 @@ async def test_a_group_past_worker_timeout_is_counted(api, make_env, server, run
     assert records(run_dir / "outcomes.jsonl")[0]["dropped"] == "timed_out"
 
 
+async def test_a_group_that_is_cancelled_while_being_sent_is_drawn_again(api, make_env, server, run_dir):
+    api.register(batch_size=4)
+    env = make_env(server("correct 2", "wrong"), problems="starter", eval_fraction=0, max_num_workers=1)
+    send = env._api.send
+
+    async def cancelled_once(groups):
+        env._api.send = send
+        env.workers.pop().cancel()  # as Atropos does when the queue is full
+        await asyncio.sleep(60)
+
+    env._api.send = cancelled_once
+    async with serving(env) as alive:
+        await asyncio.to_thread(api.next_batch, alive)
+    first, second, *_ = records(run_dir / "outcomes.jsonl")
+    assert (first["dropped"], second["problem"]) == ("cancelled", first["problem"])
+
+
 async def test_losing_the_last_device_stops_serving(api, make_env, server, fake_scorer):
     api.register(batch_size=4)
     with pytest.raises(HostError, match="No device is left"):
