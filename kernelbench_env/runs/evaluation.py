@@ -32,6 +32,12 @@ def pass_at_k(attempts: int, correct: int, k: int) -> float:
     return 1 - math.comb(attempts - correct, k) / math.comb(attempts, k)
 
 
+def of_whole_rollouts(samples: Sequence[Sample], episodes: int) -> list[Sample]:
+    """Leaves out the rollouts in which some of the `episodes` never came to an end."""
+    ended = Counter(sample.rollout for sample in samples if sample.final)
+    return [sample for sample in samples if ended[sample.rollout] == episodes]
+
+
 def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
     """By name: `compile_rate`, `correctness`, `fast_P`, `geomean_speedup`, `mean_reward`, `cut_off`, `pass@K` and,
     where episodes have several turns, `best_of_turns/...`. A figure with nothing to average is absent.

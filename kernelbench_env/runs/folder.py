@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ import yaml
 from kernelbench_env import __version__
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.rewards import RewardSettings
+from kernelbench_env.runs.evaluation import of_whole_rollouts
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.runs.writing import replacing, writing
@@ -75,8 +75,7 @@ class RunFolder:
     def evaluated(self) -> list[Sample]:
         """The samples of the evaluation rollouts in which every episode came to its end."""
         samples = [sample for sample, _ in read_records(self.path / "samples.jsonl", Sample) if sample.phase == "eval"]
-        ended = Counter(sample.rollout for sample in samples if sample.final)
-        return [sample for sample in samples if ended[sample.rollout] == self._config.env.eval_episodes]
+        return of_whole_rollouts(samples, self._config.env.eval_episodes)
 
     def add_sample(self, sample: Sample) -> None:
         self._append(self.path / "samples.jsonl", [sample.model_dump_json()])

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from kernelbench_env.runs.evaluation import of_whole_rollouts
 from kernelbench_env.runs.records import Sample
 from kernelbench_env.runs.report.summary import overview
 from kernelbench_env.runs.report.suspicion import suspicion
@@ -37,16 +38,17 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
     texts.close()
 
     left_out = state.evaluations[-1].left_out if state.evaluations else {}
+    counted = _counted(samples, state)
     return {
         "name": run_dir.resolve().name,
         "facts": _facts(state),
         "settings": {str(key): "" if value is None else str(value) for key, value in state.settings.items()},
-        "notes": _notes(texts, left_out),
+        "notes": _notes(texts, left_out, len(samples) - len(counted)),
         "left_out": left_out,
         "groups": {fate: n for fate, n in [("kept", state.tally.kept), *state.tally.dropped.items()] if n},
         "evaluations": [evaluation.model_dump(include={"step", "correctness"}) for evaluation in state.evaluations],
         "latest": state.evaluations[-1].model_dump(mode="json") if state.evaluations else None,
-        "summaries": _summaries(samples),
+        "summaries": _summaries(counted),
         "problems": list(problems.values()),
         "columns": _PLACE_COLUMNS + _RESULT_COLUMNS,
         "rows": _rows(samples, suspicions, texts.chunk_of),
@@ -77,14 +79,22 @@ def _facts(state: RunState) -> dict[str, str]:
     return {key: str(value) for key, value in facts.items() if value is not None}
 
 
-def _notes(texts: Texts, left_out: Mapping[str, str]) -> list[str]:
+def _counted(samples: list[Sample], state: RunState) -> list[Sample]:
+    """`evaluate` plays an unfinished rollout again, and counts only that second play."""
+    episodes = state.settings.get("eval_samples") or state.settings.get("group_size")
+    return of_whole_rollouts(samples, episodes) if state.command == "evaluate" and episodes else samples
+
+
+def _notes(texts: Texts, left_out: Mapping[str, str], unfinished: int) -> list[str]:
     notes = []
+    if unfinished:
+        notes.append(f"The figures leave out the samples of unfinished rollouts: {unfinished}. Samples lists them.")
     if left_out:
         notes.append(f"The latest evaluation left out {len(left_out)} of its problems. See Problems for why.")
     if texts.share_kept < 1:
         notes.append(
-            f"The figures count every sample, but this page has the text of about {texts.share_kept:.0%} of them, "
-            "and of all the suspicious ones."
+            f"Samples count with or without their text. This page has the text of about {texts.share_kept:.0%} of "
+            "them, and of all the suspicious ones."
         )
     return notes
 
