@@ -33,8 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except KernelBenchEnvError as error:
-        _complain(str(error))
-        return 2 if isinstance(error, InputError) else 1
+        return status_of(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -45,6 +44,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         _complain(f"Cannot use {error.filename}: {error.strerror}.")  # even `Path.is_file` raises in a closed folder
         return 1
+
+
+def status_of(error: KernelBenchEnvError) -> int:
+    """Prints the error, and returns its exit status."""
+    _complain(str(error))
+    return 2 if isinstance(error, InputError) else 1
+
+
+def refuse_unknown(arguments: Sequence[str]) -> None:
+    if arguments:  # only the first is named: what follows a mistyped flag may be an API key
+        raise InputError(f"unexpected argument {arguments[0].partition('=')[0]}. Settings look like --env.KEY VALUE.")
 
 
 def _complain(message: str) -> None:
@@ -81,8 +91,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         parser.print_help(sys.stderr)
         return 2
     args, unknown = parser.parse_known_args(arguments)
-    if unknown:  # only the first is named: what follows a mistyped flag may be an API key
-        raise InputError(f"unexpected argument {unknown[0].partition('=')[0]}. Settings look like --env.KEY VALUE.")
+    refuse_unknown(unknown)
     config = load_config(args.config, flags)
     start_logging()
     hide_keys(config)

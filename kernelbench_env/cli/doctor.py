@@ -51,6 +51,8 @@ async def _describe_host(settings: ScoringSettings) -> None:
     except KernelBenchEnvError as error:
         _line("toolchain", f"FAILED. {error}")
         return
+    finally:
+        builder.close()
     _line("toolchain", str(builder.toolchain))
     if builder.toolchain and builder.toolchain.cuda_problem:
         _line("nvcc", f"{builder.toolchain.cuda_problem} Triton and `cpp` do not need it.")

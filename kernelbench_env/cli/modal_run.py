@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from kernelbench_env.cli import scorer
-from kernelbench_env.cli.terminal import printable
+from kernelbench_env.cli import refuse_unknown, scorer, status_of
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
@@ -32,11 +31,6 @@ def clear_errors() -> Iterator[None]:
         yield
     except KernelBenchEnvError as error:
         sys.exit(status_of(error))
-
-
-def status_of(error: KernelBenchEnvError) -> int:
-    print(f"error: {printable(str(error))}", file=sys.stderr)
-    return 2 if isinstance(error, InputError) else 1
 
 
 def in_container(work: Callable[..., int], *arguments: object) -> int:
@@ -148,8 +142,7 @@ def _parse(arguments: list[str], only_settings: bool) -> Any:
     if not only_settings:
         scorer.add_arguments(parser)
     parsed, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        raise InputError(f"unexpected argument {unknown[0].partition('=')[0]}. Settings look like --env.KEY VALUE.")
+    refuse_unknown(unknown)
     return parsed
 
 

@@ -87,4 +87,4 @@ def settings_help() -> str:
             default = "" if field.default is None or field.default_factory else f" (default: {field.default})"
             lines.append(f"  --{section}.{name}{default}")
             lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines).replace("%(", "%%(")
+    return "\n".join(lines)
