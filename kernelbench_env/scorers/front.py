@@ -110,12 +110,14 @@ class Front(ABC):
         if len(code) > MAX_CODE_CHARS:
             return Verdict(status=Status.COMPILE_ERROR, feedback=f"The code is over {MAX_CODE_CHARS} characters.")
         key = (problem.digest, hashlib.sha256(code.encode(errors="replace")).digest())
-        self._counts["reused"] += key in self._verdicts
+        reused = key in self._verdicts
+        self._counts["reused"] += reused
         self._counts["in_flight"] += 1
         try:
-            return await self._share(self._verdicts, key, lambda: self._grade(problem, code, completion))
+            verdict = await self._share(self._verdicts, key, lambda: self._grade(problem, code, completion))
         finally:
             self._counts["in_flight"] -= 1
+        return verdict.model_copy(update={"stage_seconds": {}}) if reused else verdict
 
     async def _share(self, calls: SharedCalls[T], key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         try:

@@ -65,7 +65,12 @@ async def test_identical_submissions_are_scored_once(scorer):
     assert first.status is Status.CORRECT
     assert first == second == await scorer.score(SQUARE, code)
     assert scorer.metrics()["verdicts_reused"] == reused + 3
-    assert {"build", "queue", "check", "time"} <= set(first.stage_seconds)
+    assert first.stage_seconds == {}
+
+
+async def test_a_verdict_says_where_its_time_went(scorer):
+    verdict = await scorer.score(SQUARE, square_solution())
+    assert set(verdict.stage_seconds) == {"import", "build", "queue", "reference", "start", "check", "time"}
 
 
 async def test_a_submission_that_twice_brings_down_the_judge_is_blamed_and_the_next_is_not(scorer):
