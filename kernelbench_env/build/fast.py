@@ -59,11 +59,11 @@ def plan(request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
     try:
         halves = split(files[CUDA])
     except Unbalanced as error:
-        raise _unbalanced(error, files[CUDA], request) from None
+        raise _unbalanced(error, files[CUDA]) from None
     return BuildPlan(files, main_flags, link_flags, halves, tuple(nvcc_flags), host_flags)
 
 
-def _unbalanced(error: Unbalanced, text: str, request: BuildRequest) -> Exception:
+def _unbalanced(error: Unbalanced, text: str) -> Exception:
     """No compiler accepts it, unless the preprocessor drops or supplies a bracket."""
     for directive in DIRECTIVE.finditer(masked(text)):
         uneven = any(directive[0].count(a) != directive[0].count(b) for a, b in ("()", "[]", "{}"))

@@ -34,7 +34,7 @@ from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 logger = logging.getLogger(__name__)
 
 # Kept free for the contexts of spare runners, and for fragmentation in the judge's allocator.
-HEADROOM_BYTES = 5 << 30
+HEADROOM_BYTES, HEADROOM_SHARE = 5 << 30, 0.125
 # More than those contexts and the judge's own can explain.
 FOREIGN_BYTES = 6 << 30
 
@@ -56,7 +56,9 @@ class Judge:
             )
         kind: Literal["cpu", "cuda"] = "cpu" if assignment.gpu is None else "cuda"
         start = Start(kind, self._settings.protocol, self._settings.precision, probe)
-        self._spares = Spares(server, interrupt, assignment.gpu, start)
+        gpu_bytes = 0 if assignment.gpu is None else torch.cuda.get_device_properties(0).total_memory
+        self._headroom = min(HEADROOM_BYTES, int(gpu_bytes * HEADROOM_SHARE))
+        self._spares = Spares(server, interrupt, assignment.gpu, start, gpu_bytes)
         self._runner: RunnerProcess | None = None
         self._bench: Bench | None = None
         self._buffer: SharedBuffer | None = None
@@ -162,7 +164,7 @@ class Judge:
         """The device memory that a runner may take: all that the judge has not reserved."""
         if not self.device.is_gpu:
             return 0
-        allowance = torch.cuda.mem_get_info()[0] - HEADROOM_BYTES
+        allowance = torch.cuda.mem_get_info()[0] - self._headroom
         if allowance < bench.runner_bytes:
             if self._foreign_bytes() > FOREIGN_BYTES:
                 raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.")
