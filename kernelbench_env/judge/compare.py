@@ -51,12 +51,9 @@ def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def identical(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    def differs(a: torch.Tensor, e: torch.Tensor) -> torch.Tensor:
-        return (a != e).any()
-
-    if not any(torch.stack([differs(a, e) for _, a, e in chunks(actual, expected)] or [torch.tensor(False)]).tolist()):
-        return True
-    return allclose(actual, expected, 0.0, equal_nan=True)
+    """NaN equals NaN here, which takes the slower test."""
+    equal = all(torch.equal(a, e) for _, a, e in chunks(actual, expected))
+    return equal or allclose(actual, expected, 0.0, equal_nan=True)
 
 
 def allclose(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, equal_nan: bool = False) -> bool:

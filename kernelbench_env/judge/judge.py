@@ -83,7 +83,7 @@ class Judge:
             runner, allowance = self._take_runner(bench)
             assert self._buffer is not None
             trial = Trial(bench, runner, self._buffer, job.run_timeout)
-            trial.rehearse()
+            rehearsal = trial.rehearse(self._idle_ms)
         self._announce(Stage(submission=True))
         fields: dict[str, Any]
         try:
@@ -95,7 +95,7 @@ class Judge:
                     trial.check()
                     self._spares.settle()
                 with _stopwatch(stages, "time"):
-                    fields = self._paid(trial.time(self._idle_ms, self._ceilings), bench, trial)
+                    fields = self._paid(trial.time(rehearsal, self._ceilings), bench, trial)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
         return Verdict(**fields, own_work=trial.own_work, launched=runner.launched, stage_seconds=stages)
@@ -145,9 +145,7 @@ class Judge:
             bench = Bench(job, self.device, self._tracer, self._settings.baseline, self._announce)
             self._buffer = SharedBuffer.create(bench.buffer_bytes, self._ipc)
         except (torch.OutOfMemoryError, MemoryError):
-            if self.device.is_gpu and self._foreign_bytes() > FOREIGN_BYTES:
-                raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.") from None
-            raise BadProblem(f"It is too large for {self.info.name}.") from None
+            raise self._no_room() from None
         self._bench = bench
         return bench
 
@@ -166,10 +164,14 @@ class Judge:
             return 0
         allowance = torch.cuda.mem_get_info()[0] - self._headroom
         if allowance < bench.runner_bytes:
-            if self._foreign_bytes() > FOREIGN_BYTES:
-                raise HostError(f"Another process holds {self._foreign_bytes() >> 30} GiB of the device.")
-            raise BadProblem(f"It is too large for {self.info.name}: too little memory is left for a submission.")
+            raise self._no_room(": too little memory is left for a submission")
         return allowance
+
+    def _no_room(self, detail: str = "") -> Exception:
+        """The problem is at fault only if the device is ours alone."""
+        if self.device.is_gpu and (foreign := self._foreign_bytes()) > FOREIGN_BYTES:
+            return HostError(f"Another process holds {foreign >> 30} GiB of the device.")
+        return BadProblem(f"It is too large for {self.info.name}{detail}.")
 
     def _foreign_bytes(self) -> int:
         """Device memory in use by anything but the judge's tensors. Contexts, the judge's included, take some."""

@@ -43,11 +43,10 @@ class Trial:
         self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
         self._seconds_left = float("inf")
         self._extensions: tuple[Extension, ...] = ()
-        self._harness_ms = self._alone_ms = 0.0
         self._random = random.SystemRandom()
         self.traced: list[Work] = []
 
-    def rehearse(self) -> None:
+    def rehearse(self, idle_ms: float) -> timing.Rehearsal:
         """Measures a round with no model in it, while the runner still runs only our code."""
         rounds: list[float] = []
         alone: list[float] = []
@@ -59,7 +58,7 @@ class Trial:
             called, _, round_ms, _ = self._exchange(case.inputs, 0, trace=False)
             rounds.append(round_ms - called.ms)
             del case
-        self._harness_ms, self._alone_ms = statistics.median(rounds[1:]), statistics.median(alone[1:])
+        return timing.Rehearsal(idle_ms, statistics.median(rounds[1:]), statistics.median(alone[1:]))
 
     def load(self, code: str, extensions: tuple[Extension, ...], triton_cache: bytes) -> None:
         reference = self._bench.reference
@@ -85,9 +84,8 @@ class Trial:
             raise
         self._round(distributions[1 % len(distributions)], trace=self._strict)
 
-    def time(self, idle_ms: float, ceilings: Ceilings) -> timing.Timing:
+    def time(self, rehearsal: timing.Rehearsal, ceilings: Ceilings) -> timing.Timing:
         pairs: list[timing.Pair] = []
-        rehearsal = timing.Rehearsal(idle_ms, self._harness_ms, self._alone_ms)
         started = time.monotonic()
         distributions = self._bench.distributions
         while True:
@@ -105,7 +103,7 @@ class Trial:
             work, launched = self._bench.work, self._runner.launched
             if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
                 raise Rejected(Status.NO_KERNEL, objection)
-            least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), self._alone_ms) * LEAST_SHARE_OF_LIMIT
+            least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
         return timing.settle(pairs, rehearsal, least_ms)
 
     @property
