@@ -9,7 +9,6 @@ Needs no GPU. The solutions are read, never run: their `load_inline` calls are f
 import argparse
 import ast
 import asyncio
-import contextlib
 import hashlib
 import json
 import logging
@@ -189,7 +188,6 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=600, help="seconds for one build")
     parser.add_argument("--time-limit", type=float, help="seconds for all builds, the precompiled headers left out")
     parser.add_argument("--cache-dir", type=Path, help="reuse this cache's precompiled headers, but not its builds")
-    parser.add_argument("--keep", type=Path, help="a new folder to leave the builds in, for measure_solutions.py")
     parser.add_argument("--json", type=Path, help="write the figures and every build's outcome here")
     parser.add_argument("--verbose", action="store_true", help="say why a request takes the stock build")
     options = parser.parse_args()
@@ -201,9 +199,7 @@ def main() -> int:
     cases = collect(options.folders, options.solutions)
     if not cases:
         parser.error("no solution there calls load_inline")
-    if options.keep:
-        options.keep.mkdir(parents=True)
-    with contextlib.nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache:
         for shared in ("toolchains", "prebuilt") if options.cache_dir else ():
             (options.cache_dir / shared).mkdir(parents=True, exist_ok=True)
             Path(cache, shared).symlink_to(options.cache_dir.absolute() / shared)

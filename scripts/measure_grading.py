@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -107,7 +108,8 @@ async def measure_repeats(arguments: argparse.Namespace, settings: ScoringSettin
             spread = max(abs(speedup / median - 1) for speedup in speedups) if median else 1.0
             steady += spread <= 0.01
             times = [(v.reference_ms, v.kernel_ms, v.uncertainty) for v in verdicts]
-            emit(problem=solution.problem.id, median=median, spread=spread, times=times)
+            statuses = Counter(verdict.status for verdict in verdicts)
+            emit(problem=solution.problem.id, statuses=statuses, median=median, spread=spread, times=times)
     return f"{steady} of {len(solutions)} stay within 1% of their median"
 
 

@@ -1,21 +1,19 @@
 """Verdicts on real solutions, examined. Prints one JSON line per solution, then a summary.
 
 rejections FOLDER  scores each; one found wrong is scored again with each strict rule off, which shows the cause
-builds FILE        scores the fast and the stock build of each solution that `compare_builds.py --json FILE` built both
-                   ways; pass its `--keep` folder as `--cache-dir`
+builds FOLDER      scores each twice, built by the fast path and by torch's stock build
 """
 
 import argparse
 import asyncio
 import contextlib
-import json
 import os
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 from in_process import emit, judge_in_this_process
-from solutions import Solution, read_files, read_solutions
+from solutions import Solution, read_solutions
 
 from kernelbench_env.build.builder import Builder
 from kernelbench_env.config import ScoringSettings
@@ -83,7 +81,7 @@ class Grader:
 
 
 def rejections(arguments: argparse.Namespace, settings: ScoringSettings, stack: contextlib.ExitStack) -> str:
-    solutions, grader = read_solutions(arguments.target, arguments.dataset), Grader(settings, stack)
+    solutions, grader = read_solutions(arguments.folder, arguments.dataset), Grader(settings, stack)
     submissions, statuses = grader.prepare(solutions), Counter[str]()
     judge = stack.enter_context(judge_in_this_process(settings))
     for solution, submission in zip(solutions, submissions, strict=True):
@@ -102,10 +100,7 @@ def rejections(arguments: argparse.Namespace, settings: ScoringSettings, stack: 
 
 
 def builds(arguments: argparse.Namespace, settings: ScoringSettings, stack: contextlib.ExitStack) -> str:
-    rows = json.loads(arguments.target.read_text())["builds"]
-    solutions = read_files(
-        sorted({Path(row["file"]) for row in rows if row["ours"] and row["stock"]}), arguments.dataset
-    )
+    solutions = read_solutions(arguments.folder, arguments.dataset)
     graders = [Grader(settings, stack, fast) for fast in (True, False)]
     prepared = [grader.prepare(solutions) for grader in graders]
     judge, agreed = stack.enter_context(judge_in_this_process(settings)), 0
@@ -119,12 +114,12 @@ def builds(arguments: argparse.Namespace, settings: ScoringSettings, stack: cont
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("rejections", "builds"))
-    parser.add_argument("target", type=Path)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--dataset", default=DEFAULT_DATASET)
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
     arguments = parser.parse_args()
-    settings = ScoringSettings(devices=arguments.devices, cache_dir=arguments.cache_dir)
+    settings = ScoringSettings(devices=arguments.devices, cache_dir=arguments.cache_dir, build_timeout=900)
     with contextlib.ExitStack() as stack:
         print((rejections if arguments.what == "rejections" else builds)(arguments, settings, stack))
 

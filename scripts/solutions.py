@@ -21,10 +21,7 @@ class Solution:
 
 def read_solutions(folder: Path, dataset: str) -> list[Solution]:
     """Files named as in KernelBench's `runs/`: `level_1_problem_19_sample_0_kernel.py`, with any prefix."""
-    return read_files(sorted(folder.rglob("*.py")), dataset)
-
-
-def read_files(files: list[Path], dataset: str) -> list[Solution]:
+    files = sorted(folder.rglob("*.py"))
     ids = {path: "/".join(match.groups()) for path in files if (match := NAME.search(path.name))}
     if not ids:
         sys.exit("No file there is named like level_1_problem_19_sample_0_kernel.py")
