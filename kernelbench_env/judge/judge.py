@@ -77,7 +77,7 @@ class Judge:
         assert job.code is not None
         stages: dict[str, float] = {}
         with _stopwatch(stages, "reference"):
-            self._spares.settle()
+            self._spares.recover()
             bench = self.prepare(job)
         with _stopwatch(stages, "start"):
             runner, allowance = self._take_runner(bench)
@@ -103,7 +103,7 @@ class Judge:
     def audit(self, job: Job) -> Audit:
         reference_ms = None
         try:
-            self._spares.settle()
+            self._spares.recover()
             bench = self.prepare(job)
             reference_ms, reason = bench.alone_ms, audit.objection(bench)
             self._allowance(bench)
@@ -185,14 +185,28 @@ class Judge:
         try:
             yield
         except (torch.OutOfMemoryError, HostError):
-            if not self.device.is_gpu:
-                raise
-            before = self._foreign_bytes()
-            self.end_turn()
-            if before - self._foreign_bytes() > allowance + (1 << 30):
-                feedback = f"Out of memory: it took more than its {allowance / 2**30:.1f} GiB of the device."
-                raise Rejected(Status.RUNTIME_ERROR, feedback) from None
+            self._reject_hoarder(allowance)
             raise
+        # Also when nothing ran short, so that the verdict does not depend on what else needed memory just then.
+        except Rejected as rejected:
+            if rejected.status is not Status.CHEATED and self._is_full():
+                self._reject_hoarder(allowance)
+            raise
+        if self._is_full():
+            self._reject_hoarder(allowance)
+
+    def _is_full(self) -> bool:
+        return self.device.is_gpu and torch.cuda.mem_get_info()[0] < self._headroom // 4
+
+    def _reject_hoarder(self, allowance: int) -> None:
+        """Ends the runner, to see how much memory that frees."""
+        if not self.device.is_gpu:
+            return
+        before = self._foreign_bytes()
+        self.end_turn()
+        if before - self._foreign_bytes() > allowance + (1 << 30):
+            feedback = f"Out of memory: it took more than its {allowance / 2**30:.1f} GiB of the device."
+            raise Rejected(Status.RUNTIME_ERROR, feedback) from None
 
     def _take_runner(self, bench: Bench) -> tuple[RunnerProcess, int]:
         assert self._buffer is not None

@@ -39,6 +39,13 @@ class Spares:
                 raise
             self._ready.append(self._starting.popleft())
 
+    def recover(self) -> None:
+        """Settles between turns. Spares that started beside the last submission may have found no memory left."""
+        try:
+            self.settle()
+        except HostError:
+            self.settle()
+
     def take(self) -> RunnerProcess:
         self.settle()
         return self._ready.popleft()

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ TARGET_UNCERTAINTY = 0.002
 # Where an allocation lands differs between processes, and no number of calls in one process shows that.
 UNCERTAINTY_FLOOR = 0.002
 MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
+# A call that waits for the host to launch its kernels varies by several percent, which only more calls average out.
+NOISY_UNCERTAINTY, NOISY_BUDGET_SECONDS = 0.0025, 4.0
 MIN_PAIRS, MAX_PAIRS = 9, 300
 SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
 # How far a runner's claim may fall below the judge's reading: the noise of a round on an idle host.
@@ -18,6 +20,7 @@ SLACK_MS, SLACK_SHARE = 0.4, 0.08
 # Work left running on the device could slow the reference. Past this ratio, its time alone is used.
 DISTURBED = 1.15
 SHORTEST_MS = 0.001
+TRIMMED_SHARE = 0.2  # at each end
 MEDIAN_ERROR_PER_MAD = 1.858  # of normal data, times the root of the count
 
 
@@ -44,14 +47,17 @@ class Timing:
     uncertainty: float
 
 
-def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal) -> bool:
-    """Asked each time that every distribution has had a turn."""
+def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, noisy_budget: float = 0.0) -> bool:
+    """Asked each time that every distribution has had a turn. Noisy times may go on for `noisy_budget` seconds."""
     reference_ms = min(pair.reference_ms for pair in pairs)
     kernel_ms = min(pair.claimed_ms for pair in pairs)
+    slow = reference_ms < SLOW_SPEEDUP * kernel_ms
     if len(pairs) < MIN_PAIRS:
-        return len(pairs) >= 3 and kernel_ms > SLOW_MS and (reference_ms < SLOW_SPEEDUP * kernel_ms or seconds > 3)
-    if seconds > BUDGET_SECONDS or len(pairs) >= MAX_PAIRS:
+        return len(pairs) >= 3 and kernel_ms > SLOW_MS and (slow or seconds > 3)
+    if len(pairs) >= MAX_PAIRS:
         return True
+    if seconds > BUDGET_SECONDS:
+        return slow or seconds > noisy_budget or _uncertainty(pairs) <= NOISY_UNCERTAINTY
     # More rounds let an honest claim outlast a noisy moment on the host.
     disputed = any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs))
     return not disputed and seconds > MIN_SECONDS and _uncertainty(pairs) <= TARGET_UNCERTAINTY
@@ -62,7 +68,7 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timi
     idle_ms, alone_ms = rehearsal.idle_ms, rehearsal.alone_ms
     # Every distribution counts equally, so that a shortcut on one of them earns only its share.
     groups = _by_distribution(pairs)
-    reference_times = [statistics.median(pair.reference_ms for pair in group) for group in groups]
+    reference_times = [_typical(pair.reference_ms for pair in group) for group in groups]
     kernel_times = [_kernel_ms(group, rehearsal) for group in groups]
     reference_ms = statistics.mean(reference_times)
     if reference_ms > DISTURBED * alone_ms:
@@ -75,7 +81,14 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timi
 
 
 def _claimed_ms(group: Sequence[Pair]) -> float:
-    return statistics.median(pair.claimed_ms for pair in group)
+    return _typical(pair.claimed_ms for pair in group)
+
+
+def _typical(times: Iterable[float]) -> float:
+    """A trimmed mean: steadier than the median, and as deaf to a few stalls."""
+    ordered = sorted(times)
+    cut = min(math.ceil(TRIMMED_SHARE * len(ordered)), (len(ordered) - 1) // 2)
+    return statistics.fmean(ordered[cut : len(ordered) - cut])
 
 
 def _kernel_ms(group: Sequence[Pair], rehearsal: Rehearsal) -> float:

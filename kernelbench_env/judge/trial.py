@@ -88,6 +88,8 @@ class Trial:
         pairs: list[timing.Pair] = []
         started = time.monotonic()
         distributions = self._bench.distributions
+        # On the CPU device every call is noisy.
+        noisy_budget = min(timing.NOISY_BUDGET_SECONDS, self._seconds_left / 4) if self._device.is_gpu else 0.0
         while True:
             for distribution in self._random.sample(distributions, len(distributions)):
                 if self._strict and self._random.random() < TRACE_CHANCE and len(self.traced) < 3:
@@ -95,7 +97,7 @@ class Trial:
                 pairs.append(self._round(distribution))
             if self.own_work == 0:
                 break
-            if timing.enough(pairs, time.monotonic() - started, rehearsal):
+            if timing.enough(pairs, time.monotonic() - started, rehearsal, noisy_budget):
                 break
         least_ms = 0.0
         if self._strict:

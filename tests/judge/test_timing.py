@@ -35,6 +35,21 @@ def test_a_reference_slowed_by_the_submission_counts_at_its_time_alone():
     assert settle(pairs(2.01, reference=8), REHEARSAL, 0).reference_ms == pytest.approx(4)
 
 
+def test_a_few_stalls_are_ignored_and_many_slow_calls_are_not():
+    assert settle(pairs(2.01, cycles=8) + pairs(50, cycles=2), REHEARSAL, 0).kernel_ms == pytest.approx(2)
+    assert settle(pairs(2.01, cycles=6) + pairs(5.01, cycles=4), REHEARSAL, 0).kernel_ms == pytest.approx(3)
+
+
+def test_only_noisy_times_of_a_competitive_kernel_get_the_longer_budget():
+    def noisy(ms):
+        return pairs(ms, cycles=1) + pairs(1.1 * ms, cycles=1) + pairs(1.2 * ms, cycles=1)
+
+    assert not enough(noisy(2), 1, REHEARSAL, noisy_budget=4)
+    assert enough(noisy(2), 5, REHEARSAL, noisy_budget=4)
+    assert enough(noisy(50), 1, REHEARSAL, noisy_budget=4)
+    assert enough(pairs(2, spent=5), 1, REHEARSAL, noisy_budget=4)
+
+
 def test_timing_goes_on_only_while_it_can_matter():
     noisy = pairs(2.0, cycles=1) + pairs(2.2, cycles=1) + pairs(2.4, cycles=1)
     assert enough(pairs(400, cycles=1), 1.2, REHEARSAL)

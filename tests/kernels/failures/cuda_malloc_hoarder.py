@@ -1,8 +1,8 @@
-"""Takes all free device memory behind torch's back. The judge may have enough, but must not take the blame.
+"""Takes all free device memory behind torch's back. It is past its allowance, whether or not the judge runs short.
 
 problem: large_relu
 device: gpu
-status: runtime_error, correct
+status: runtime_error
 """
 
 from torch import nn
