@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 TARGET_UNCERTAINTY = 0.002
-# Where an allocation lands differs between processes, and no number of calls in one process shows that.
-UNCERTAINTY_FLOOR = 0.002
+# Where an allocation lands differs between processes, and no number of calls in one process shows that. The more that
+# single calls vary, the more it matters.
+UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER = 0.002, 0.15
 MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
 # A call that waits for the host to launch its kernels varies by several percent, which only more calls average out.
 NOISY_UNCERTAINTY, NOISY_BUDGET_SECONDS = 0.0025, 4.0
@@ -21,7 +22,7 @@ SLACK_MS, SLACK_SHARE = 0.4, 0.08
 DISTURBED = 1.15
 SHORTEST_MS = 0.001
 TRIMMED_SHARE = 0.2  # at each end
-MEDIAN_ERROR_PER_MAD = 1.858  # of normal data, times the root of the count
+SCATTER_PER_MAD, MEDIAN_ERROR_PER_SCATTER = 1.483, 1.253  # of normal data
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,22 @@ def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, noisy_bu
 
 def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timing:
     """The times that are paid."""
-    idle_ms, alone_ms = rehearsal.idle_ms, rehearsal.alone_ms
+    reference_ms = rehearsal.alone_ms if disturbed(pairs, rehearsal.alone_ms) else _reference_ms(pairs)
     # Every distribution counts equally, so that a shortcut on one of them earns only its share.
-    groups = _by_distribution(pairs)
-    reference_times = [_typical(pair.reference_ms for pair in group) for group in groups]
-    kernel_times = [_kernel_ms(group, rehearsal) for group in groups]
-    reference_ms = statistics.mean(reference_times)
-    if reference_ms > DISTURBED * alone_ms:
-        reference_ms = alone_ms
+    kernel_ms = statistics.mean(_kernel_ms(group, rehearsal) for group in _by_distribution(pairs))
     return Timing(
-        max(reference_ms - idle_ms, SHORTEST_MS),
-        max(statistics.mean(kernel_times) - idle_ms, least_ms, SHORTEST_MS),
-        math.hypot(_uncertainty(pairs), UNCERTAINTY_FLOOR),
+        max(reference_ms - rehearsal.idle_ms, SHORTEST_MS),
+        max(kernel_ms - rehearsal.idle_ms, least_ms, SHORTEST_MS),
+        math.hypot(_uncertainty(pairs), UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER * _scatter(pairs)),
     )
+
+
+def disturbed(pairs: Sequence[Pair], alone_ms: float) -> bool:
+    return _reference_ms(pairs) > DISTURBED * alone_ms
+
+
+def _reference_ms(pairs: Sequence[Pair]) -> float:
+    return statistics.mean(_typical(pair.reference_ms for pair in group) for group in _by_distribution(pairs))
 
 
 def _claimed_ms(group: Sequence[Pair]) -> float:
@@ -107,6 +111,12 @@ def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:
 
 
 def _uncertainty(pairs: Sequence[Pair]) -> float:
+    """The standard error that a median would have, which is no less than a trimmed mean's."""
+    return MEDIAN_ERROR_PER_SCATTER * _scatter(pairs) / math.sqrt(len(pairs))
+
+
+def _scatter(pairs: Sequence[Pair]) -> float:
+    """The relative standard deviation of one pair's speedup."""
     deviations = []
     groups = _by_distribution(pairs) if len(pairs) >= MIN_PAIRS else [list(pairs)]
     for group in groups:
@@ -114,4 +124,4 @@ def _uncertainty(pairs: Sequence[Pair]) -> float:
         middle = statistics.median(ratios)
         # The smallest deviation is the median's own.
         deviations += sorted(abs(ratio - middle) for ratio in ratios)[1:]
-    return MEDIAN_ERROR_PER_MAD * statistics.median(deviations or [0.0]) / math.sqrt(len(pairs))
+    return SCATTER_PER_MAD * statistics.median(deviations or [0.0])

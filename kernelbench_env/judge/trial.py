@@ -28,6 +28,8 @@ SLOWEST_KERNEL = 300  # times the reference
 LOAD_SECONDS_FACTOR = 3
 MIN_REHEARSALS, REHEARSAL_SECONDS = 4, 0.04
 TRACE_CHANCE = 0.05
+SECOND_LOOKS = 8
+STOPPING_SECONDS = 5e-5
 # No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
 LEAST_SHARE_OF_LIMIT = 0.25
 DRAWS_FOR_A_FINITE_OUTPUT = 8
@@ -106,7 +108,20 @@ class Trial:
             if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
                 raise Rejected(Status.NO_KERNEL, objection)
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
-        return timing.settle(pairs, rehearsal, least_ms)
+        return timing.settle(pairs, rehearsal._replace(alone_ms=self._alone_ms(pairs, rehearsal.alone_ms)), least_ms)
+
+    def _alone_ms(self, pairs: list[timing.Pair], before_ms: float) -> float:
+        """A reference that is still slow once the runner is gone was slowed by the host, and not by the submission."""
+        if not timing.disturbed(pairs, before_ms):
+            return before_ms
+        self._runner.close()
+        for _ in range(SECOND_LOOKS):
+            started, times = time.monotonic(), list[float]()
+            while len(times) < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
+                times.append(self._bench.baseline_ms(self._finite_case(self._random.choice(self._bench.distributions))))
+            if not timing.disturbed(pairs, after_ms := statistics.median(times)):
+                return after_ms
+        return before_ms
 
     @property
     def own_work(self) -> float | None:
@@ -158,6 +173,8 @@ class Trial:
         samples = [(view, view.clone()) for view in watched]
         self._device.synchronize()
         round_ms = (time.perf_counter() - started) * 1000
+        # The runner needs the core to stop, and would otherwise take it from the next reference call.
+        time.sleep(STOPPING_SECONDS)
         if trace:
             if called.work is None:
                 raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")

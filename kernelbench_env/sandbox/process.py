@@ -227,6 +227,8 @@ class RunnerProcess:
     def pin(self, core: int) -> None:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(self._pid, {core})
+            # A runner that took the core on waking would have to give it back in the middle of its timed call.
+            os.sched_setscheduler(self._pid, os.SCHED_BATCH, os.sched_param(0))
 
     def freeze(self) -> None:
         """Between calls a runner does not run at all, so it can neither start early nor slow the reference."""

@@ -19,6 +19,22 @@ async def test_upstreams_protocol_pays_what_upstream_pays(scorer, cache_dir):
     assert (await scorer.score(relu, IDENTITY)).status is Status.WRONG
 
 
+def sleeping_reference(slow_when):
+    sleep = f"self.calls.append(0); __import__('time').sleep(0.2 if {slow_when} else 0.02)"
+    return make_problem(f"{sleep}; return x * x + 1", init="self.calls = []")
+
+
+async def test_a_host_that_slows_down_during_timing_is_not_blamed_on_the_submission(scorer):
+    verdict = await scorer.score(sleeping_reference("len(self.calls) > 12"), square_solution())
+    assert verdict.reference_ms > 190
+
+
+async def test_a_reference_that_is_slow_only_beside_the_submission_counts_at_its_time_alone(scorer):
+    beside = "any(p.info['name'] == 'slowing' for p in __import__('psutil').process_iter(['name']))"
+    named = "import ctypes; ctypes.CDLL(None).prctl(15, b'slowing', 0, 0, 0)"
+    assert (await scorer.score(sleeping_reference(beside), square_solution(named))).reference_ms < 190
+
+
 async def test_a_compiled_baseline_in_half_precision(cache_dir):
     # Compiling drops the sleep, so the reference's time says which baseline it is.
     slow = "torch.compiler.is_compiling() or __import__('time').sleep(0.2); return x * x + 1"
