@@ -27,6 +27,12 @@ namespace at {
 using torch::headeronly::RestrictPtrTraits;
 }
 
+// Templates, so that they give way to a C library that has these.
+template <class = void>
+static inline double rsqrt(double x) { return 1 / std::sqrt(x); }
+template <class = void>
+static inline float rsqrtf(float x) { return rsqrt(double(x)); }
+
 // The same overloads as CUDA's, so that min(int, int64_t) is as ambiguous here as it is there.
 #define KBE_INTEGERS(Result, A, B)                                             \
   static inline Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
