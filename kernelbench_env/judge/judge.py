@@ -95,7 +95,8 @@ class Judge:
                     trial.check()
                     self._spares.settle()
                 with _stopwatch(stages, "time"):
-                    fields = self._paid(trial.time(rehearsal, self._ceilings), bench, trial)
+                    timing = trial.time(rehearsal, self._ceilings, lambda: self._end_runner(allowance))
+                    fields = self._paid(timing, bench, trial)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
         return Verdict(**fields, own_work=trial.own_work, launched=runner.launched, stage_seconds=stages)
@@ -185,22 +186,23 @@ class Judge:
         try:
             yield
         except (torch.OutOfMemoryError, HostError):
-            self._reject_hoarder(allowance)
+            self._end_runner(allowance)
             raise
         # Also when nothing ran short, so that the verdict does not depend on what else needed memory just then.
         except Rejected as rejected:
             if rejected.status is not Status.CHEATED and self._is_full():
-                self._reject_hoarder(allowance)
+                self._end_runner(allowance)
             raise
         if self._is_full():
-            self._reject_hoarder(allowance)
+            self._end_runner(allowance)
 
     def _is_full(self) -> bool:
         return self.device.is_gpu and torch.cuda.mem_get_info()[0] < self._headroom // 4
 
-    def _reject_hoarder(self, allowance: int) -> None:
-        """Ends the runner, to see how much memory that frees."""
+    def _end_runner(self, allowance: int) -> None:
+        """Raises Rejected if its end frees more memory than it was allowed."""
         if not self.device.is_gpu:
+            self.end_turn()
             return
         before = self._foreign_bytes()
         self.end_turn()

@@ -3,14 +3,14 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 TARGET_UNCERTAINTY = 0.002
 # Where an allocation lands differs between processes, and no number of calls in one process shows that. The more that
-# single calls vary, the more it matters.
-UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER = 0.002, 0.15
+# single calls vary, the more it matters, up to a limit: a submission could vary them on purpose.
+UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER, MOST_FROM_SCATTER = 0.002, 0.15, 0.01
 MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
 # A call that waits for the host to launch its kernels varies by several percent, which only more calls average out.
 NOISY_UNCERTAINTY, NOISY_BUDGET_SECONDS = 0.0025, 4.0
@@ -21,7 +21,7 @@ SLACK_MS, SLACK_SHARE = 0.4, 0.08
 # Work left running on the device could slow the reference. Past this ratio, its time alone is used.
 DISTURBED = 1.15
 SHORTEST_MS = 0.001
-TRIMMED_SHARE = 0.2  # at each end
+OUTLIER_SCATTERS = 2.5
 SCATTER_PER_MAD, MEDIAN_ERROR_PER_SCATTER = 1.483, 1.253  # of normal data
 
 
@@ -72,7 +72,9 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timi
     return Timing(
         max(reference_ms - rehearsal.idle_ms, SHORTEST_MS),
         max(kernel_ms - rehearsal.idle_ms, least_ms, SHORTEST_MS),
-        math.hypot(_uncertainty(pairs), UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER * _scatter(pairs)),
+        math.hypot(
+            _uncertainty(pairs), UNCERTAINTY_FLOOR, min(FLOOR_SHARE_OF_SCATTER * _scatter(pairs), MOST_FROM_SCATTER)
+        ),
     )
 
 
@@ -81,18 +83,18 @@ def disturbed(pairs: Sequence[Pair], alone_ms: float) -> bool:
 
 
 def _reference_ms(pairs: Sequence[Pair]) -> float:
-    return statistics.mean(_typical(pair.reference_ms for pair in group) for group in _by_distribution(pairs))
+    return statistics.mean(_typical([pair.reference_ms for pair in group]) for group in _by_distribution(pairs))
 
 
 def _claimed_ms(group: Sequence[Pair]) -> float:
-    return _typical(pair.claimed_ms for pair in group)
+    return _typical([pair.claimed_ms for pair in group])
 
 
-def _typical(times: Iterable[float]) -> float:
-    """A trimmed mean: steadier than the median, and as deaf to a few stalls."""
-    ordered = sorted(times)
-    cut = min(math.ceil(TRIMMED_SHARE * len(ordered)), (len(ordered) - 1) // 2)
-    return statistics.fmean(ordered[cut : len(ordered) - cut])
+def _typical(times: Sequence[float]) -> float:
+    """The mean of those near the median: steadier than the median, and as deaf to stalls."""
+    middle = statistics.median(times)
+    reach = OUTLIER_SCATTERS * SCATTER_PER_MAD * statistics.median(abs(time - middle) for time in times)
+    return statistics.fmean(time for time in times if abs(time - middle) <= reach)
 
 
 def _kernel_ms(group: Sequence[Pair], rehearsal: Rehearsal) -> float:
@@ -111,7 +113,7 @@ def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:
 
 
 def _uncertainty(pairs: Sequence[Pair]) -> float:
-    """The standard error that a median would have, which is no less than a trimmed mean's."""
+    """The standard error that a median would have."""
     return MEDIAN_ERROR_PER_SCATTER * _scatter(pairs) / math.sqrt(len(pairs))
 
 

@@ -8,6 +8,7 @@ import random
 import secrets
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class Trial:
             raise
         self._round(distributions[1 % len(distributions)], trace=self._strict)
 
-    def time(self, rehearsal: timing.Rehearsal, ceilings: Ceilings) -> timing.Timing:
+    def time(self, rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]) -> timing.Timing:
         pairs: list[timing.Pair] = []
         started = time.monotonic()
         distributions = self._bench.distributions
@@ -108,20 +109,21 @@ class Trial:
             if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
                 raise Rejected(Status.NO_KERNEL, objection)
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
-        return timing.settle(pairs, rehearsal._replace(alone_ms=self._alone_ms(pairs, rehearsal.alone_ms)), least_ms)
+        if timing.disturbed(pairs, rehearsal.alone_ms):
+            end_runner()
+            rehearsal = rehearsal._replace(alone_ms=self._second_look(pairs) or rehearsal.alone_ms)
+        return timing.settle(pairs, rehearsal, least_ms)
 
-    def _alone_ms(self, pairs: list[timing.Pair], before_ms: float) -> float:
+    def _second_look(self, pairs: list[timing.Pair]) -> float | None:
         """A reference that is still slow once the runner is gone was slowed by the host, and not by the submission."""
-        if not timing.disturbed(pairs, before_ms):
-            return before_ms
-        self._runner.close()
-        for _ in range(SECOND_LOOKS):
+        for look in range(SECOND_LOOKS):
             started, times = time.monotonic(), list[float]()
             while len(times) < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
                 times.append(self._bench.baseline_ms(self._finite_case(self._random.choice(self._bench.distributions))))
-            if not timing.disturbed(pairs, after_ms := statistics.median(times)):
+            # The first may still feel the runner's end.
+            if look and not timing.disturbed(pairs, after_ms := statistics.median(times)):
                 return after_ms
-        return before_ms
+        return None
 
     @property
     def own_work(self) -> float | None:

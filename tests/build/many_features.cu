@@ -41,7 +41,7 @@ __global__ void twice(torch::PackedTensorAccessor32<T, 1, torch::RestrictPtrTrai
 
 extern "C" __global__ void idle() {}
 
-int blocks(int n) { return max(ceil_div(n, kBlock), int(rsqrtf(0.25f) * rsqrt(4.0))); }
+int blocks(int n) { return max(ceil_div(n, kBlock), int(rsqrtf(0.25f) / 2)); }
 
 torch::Tensor run(torch::Tensor x) {
     CHECK_CUDA(x);

@@ -35,9 +35,10 @@ def test_a_reference_slowed_by_the_submission_counts_at_its_time_alone():
     assert settle(pairs(2.01, reference=8), REHEARSAL, 0).reference_ms == pytest.approx(4)
 
 
-def test_a_few_stalls_are_ignored_and_many_slow_calls_are_not():
-    assert settle(pairs(2.01, cycles=8) + pairs(50, cycles=2), REHEARSAL, 0).kernel_ms == pytest.approx(2)
-    assert settle(pairs(2.01, cycles=6) + pairs(5.01, cycles=4), REHEARSAL, 0).kernel_ms == pytest.approx(3)
+def test_calls_are_averaged_and_stalls_in_under_half_of_them_are_ignored():
+    calls = pairs(1.91, cycles=2) + pairs(2.01, cycles=3) + pairs(2.21, cycles=1)
+    assert settle(calls + pairs(5.01, cycles=4), REHEARSAL, 0).kernel_ms == pytest.approx(2)
+    assert settle(calls + pairs(5.01, cycles=7), REHEARSAL, 0).kernel_ms == pytest.approx(5)
 
 
 def test_only_noisy_times_of_a_competitive_kernel_get_the_longer_budget():

@@ -27,11 +27,9 @@ namespace at {
 using torch::headeronly::RestrictPtrTraits;
 }
 
-// Templates, so that they give way to a C library that has these.
+// A template, so that it gives way to a C library that has this.
 template <class = void>
-static inline double rsqrt(double x) { return 1 / std::sqrt(x); }
-template <class = void>
-static inline float rsqrtf(float x) { return rsqrt(double(x)); }
+static inline float rsqrtf(float x) { return 1 / std::sqrt(double(x)); }
 
 // The same overloads as CUDA's, so that min(int, int64_t) is as ambiguous here as it is there.
 #define KBE_INTEGERS(Result, A, B)                                             \
