@@ -46,9 +46,11 @@ def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
         print(f"{name}: {run['seconds']:.1f} s, {60 * len(solutions) / run['seconds']:.1f} verdicts a minute")
     if "upstream" in runs:
         pairs = zip(runs["ours"]["results"], runs["upstream"]["results"], strict=True)
-        agreed = sum((a["status"] == "correct") == (b["status"] == "correct") for a, b in pairs)
+        agreed = [
+            (a["status"] == "correct") == (b["status"] == "correct") for a, b in pairs if b["status"] != "timeout"
+        ]
         print(f"{runs['upstream']['seconds'] / runs['ours']['seconds']:.1f} times upstream's rate")
-        print(f"Agreed on whether it is correct: {agreed} of {len(solutions)}")
+        print(f"Agreed on whether it is correct: {sum(agreed)} of the {len(agreed)} that upstream finished")
 
 
 def save(path: Path | None, solutions: list[Solution], runs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -54,6 +55,8 @@ class Grader:
                 await self._preparer.prepare(submission)
             except Rejected as rejected:
                 return Verdict(status=rejected.status, feedback=rejected.feedback)
+            finally:
+                print(f"{solution.name}: {submission.seconds['build']:.0f} s to build", file=sys.stderr, flush=True)
             return submission
 
         async def every() -> list[Submission | Verdict]:

@@ -46,6 +46,7 @@ class Trial:
         self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
         self._seconds_left = float("inf")
         self._extensions: tuple[Extension, ...] = ()
+        self._calls_checked = 0
         self._random = random.SystemRandom()
         self.traced: list[Work] = []
 
@@ -137,8 +138,9 @@ class Trial:
             for slot, given in zip(self._bench.input_slots, tensors_in(case.inputs), strict=True):
                 if not compare.identical(self._buffer.view(slot), given):
                     raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
-        if mismatch := self._bench.checker.mismatch(outputs, case):
+        if mismatch := self._bench.checker.mismatch(outputs, case, self._calls_checked):
             raise Rejected(Status.WRONG, mismatch)
+        self._calls_checked += 1
         if not all(compare.identical(view, taken) for view, taken in samples):
             raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
         return timing.Pair(distribution, reference_ms, called.ms, round_ms)

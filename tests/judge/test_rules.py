@@ -19,6 +19,16 @@ async def test_upstreams_protocol_pays_what_upstream_pays(scorer, cache_dir):
     assert (await scorer.score(relu, IDENTITY)).status is Status.WRONG
 
 
+async def test_upstreams_tolerance_holds_for_its_five_calls_and_a_looser_one_after(cache_dir):
+    def drifting(first_call, error):
+        body = f"calls.append(0); return (x * x + 1) * (1 + {error} * (len(calls) >= {first_call}))"
+        return f"calls = []\nclass ModelNew(Model):\n    def forward(self, x):\n        {body}\n"
+
+    async with open_scorer(ScoringSettings(devices="cpu", protocol="kernelbench", cache_dir=cache_dir)) as lenient:
+        verdicts = [await lenient.score(SQUARE, drifting(*each)) for each in ((5, 5e-4), (6, 5e-4), (6, 5e-3))]
+    assert [verdict.status for verdict in verdicts] == [Status.WRONG, Status.CORRECT, Status.WRONG]
+
+
 def sleeping_reference(slow_when):
     sleep = f"self.calls.append(0); __import__('time').sleep(0.2 if {slow_when} else 0.02)"
     return make_problem(f"{sleep}; return x * x + 1", init="self.calls = []")
