@@ -14,6 +14,8 @@ UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER, MOST_FROM_SCATTER = 0.002, 0.15, 0.01
 MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
 # A call that waits for the host to launch its kernels varies by several percent, which only more calls average out.
 NOISY_UNCERTAINTY, NOISY_BUDGET_SECONDS = 0.0025, 4.0
+# Among a few calls, stalls such as a heap's growth can be the majority, and the scatter does not show it.
+STALLED, STALLED_BUDGET_SECONDS = 1.5, 1.8
 MIN_PAIRS, MAX_PAIRS = 9, 300
 SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
 # How far a runner's claim may fall below the judge's reading: the noise of a round on an idle host.
@@ -57,6 +59,8 @@ def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, noisy_bu
         return len(pairs) >= 3 and kernel_ms > SLOW_MS and (slow or seconds > 3)
     if len(pairs) >= MAX_PAIRS:
         return True
+    if seconds < STALLED_BUDGET_SECONDS and len(pairs) < 3 * MIN_PAIRS and any(map(_stalled, _by_distribution(pairs))):
+        return False
     if seconds > BUDGET_SECONDS:
         return slow or seconds > noisy_budget or _uncertainty(pairs) <= NOISY_UNCERTAINTY
     # More rounds let an honest claim outlast a noisy moment on the host.
@@ -88,6 +92,11 @@ def _reference_ms(pairs: Sequence[Pair]) -> float:
 
 def _claimed_ms(group: Sequence[Pair]) -> float:
     return _typical([pair.claimed_ms for pair in group])
+
+
+def _stalled(group: Sequence[Pair]) -> bool:
+    sides = [pair.reference_ms for pair in group], [pair.claimed_ms for pair in group]
+    return any(_typical(times) > STALLED * min(times) for times in sides)
 
 
 def _typical(times: Sequence[float]) -> float:

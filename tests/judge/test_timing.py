@@ -41,6 +41,15 @@ def test_calls_are_averaged_and_stalls_in_under_half_of_them_are_ignored():
     assert settle(calls + pairs(5.01, cycles=7), REHEARSAL, 0).kernel_ms == pytest.approx(5)
 
 
+def test_timing_goes_on_while_most_calls_of_one_distribution_stalled():
+    stalled = (
+        pairs(2, distributions="ab") + pairs(2, distributions="c", cycles=1) + pairs(20, distributions="c", cycles=2)
+    )
+    assert not enough(stalled, 0.7, REHEARSAL)
+    assert enough(stalled + pairs(2, cycles=2), 0.7, REHEARSAL)
+    assert enough(stalled, 5, REHEARSAL)
+
+
 def test_only_noisy_times_of_a_competitive_kernel_get_the_longer_budget():
     def noisy(ms):
         return pairs(ms, cycles=1) + pairs(1.1 * ms, cycles=1) + pairs(1.2 * ms, cycles=1)
