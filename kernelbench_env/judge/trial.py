@@ -8,7 +8,7 @@ import random
 import secrets
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,6 +36,14 @@ LEAST_SHARE_OF_LIMIT = 0.25
 DRAWS_FOR_A_FINITE_OUTPUT = 8
 
 
+def _rehearsals() -> Iterator[None]:
+    """Enough calls for a median."""
+    started, count = time.monotonic(), 0
+    while count < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
+        yield
+        count += 1
+
+
 class Trial:
     def __init__(self, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer, run_timeout: float) -> None:
         self._bench, self._runner, self._buffer = bench, runner, buffer
@@ -54,8 +62,7 @@ class Trial:
         """Measures a round with no model in it, while the runner still runs only our code."""
         rounds: list[float] = []
         alone: list[float] = []
-        started = time.monotonic()
-        while len(rounds) < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
+        for _ in _rehearsals():
             # Running the reference leaves the host's caches as a real round finds them.
             case = self._finite_case(self._bench.distributions[-1])
             alone.append(self._bench.baseline_ms(case))
@@ -117,10 +124,11 @@ class Trial:
 
     def _second_look(self, pairs: list[timing.Pair]) -> float | None:
         """A reference that is still slow once the runner is gone was slowed by the host, and not by the submission."""
+        bench = self._bench
         for look in range(SECOND_LOOKS):
-            started, times = time.monotonic(), list[float]()
-            while len(times) < MIN_REHEARSALS or time.monotonic() - started < REHEARSAL_SECONDS:
-                times.append(self._bench.baseline_ms(self._finite_case(self._random.choice(self._bench.distributions))))
+            times = [
+                bench.baseline_ms(self._finite_case(self._random.choice(bench.distributions))) for _ in _rehearsals()
+            ]
             # The first may still feel the runner's end.
             if look and not timing.disturbed(pairs, after_ms := statistics.median(times)):
                 return after_ms
