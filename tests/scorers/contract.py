@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -41,12 +42,16 @@ def settings_for(cache_dir, **values):
     return ScoringSettings(devices="cpu", cache_dir=cache_dir, run_timeout=3600, **values)
 
 
-def sleeper(name, seconds):
-    """A correct solution whose first call sleeps, in a process that takes the given name."""
+def sleeper(name):
+    """A correct solution whose first call sleeps until SIGUSR1, in a process that takes the given name."""
     pause = (
-        "        if not hasattr(self, 'slept'):\n"
-        f"            self.slept = __import__('ctypes').CDLL(None).prctl(15, b'{name}', 0, 0, 0)\n"
-        f"            __import__('time').sleep({seconds})\n"
+        "        if not hasattr(self, 'woken'):\n"
+        "            import ctypes, signal, time\n"
+        "            self.woken = []\n"
+        "            signal.signal(signal.SIGUSR1, lambda *_: self.woken.append(True))\n"
+        f"            ctypes.CDLL(None).prctl(15, b'{name}', 0, 0, 0)\n"
+        "            while not self.woken:\n"
+        "                time.sleep(0.01)\n"
     )
     return GOOD.replace(FORWARD, FORWARD + pause)
 
@@ -57,11 +62,12 @@ def fresh():
 
 
 def named(name, under):
+    found = []
     for process in under.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if process.name() == name:
-                return process
-    return None
+                found.append(process)
+    return found
 
 
 def kill(processes):
@@ -100,8 +106,8 @@ class Contract:
 
     async def test_cancelling_ends_the_kernel(self, back_end):
         name = secrets.token_hex(6)
-        call = asyncio.create_task(back_end.scorer.score(PROBLEM, sleeper(name, 3000)))
-        runner = await until(lambda: named(name, psutil.Process()))
+        call = asyncio.create_task(back_end.scorer.score(PROBLEM, sleeper(name)))
+        runner, *_ = await until(lambda: named(name, psutil.Process()))
         call.cancel()
         with pytest.raises(asyncio.CancelledError):
             await call
@@ -112,11 +118,18 @@ class Contract:
     async def test_a_killed_worker_loses_and_doubles_no_verdict(self, back_end):
         scorer, name = back_end.scorer, secrets.token_hex(6)
         before = scorer.metrics()["verdicts"]
-        completions = [sleeper(name, 2), sleeper(name, 2).replace(".to(x.dtype)", ".neg()")]
+        completions = [sleeper(name), sleeper(name).replace(".to(x.dtype)", ".neg()")]
         calls = asyncio.gather(*(scorer.score(PROBLEM, completion) for completion in completions))
-        runner = await until(lambda: named(name, back_end.host))
-        runner.suspend()  # so that its verdict cannot come before the kill
+        doomed, *_ = await until(lambda: named(name, back_end.host))
         back_end.kill_worker()
+
+        def wake_the_others():
+            for runner in set(named(name, psutil.Process())) - {doomed}:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    runner.send_signal(signal.SIGUSR1)
+            return calls.done()
+
+        await until(wake_the_others)
         assert [verdict.status for verdict in await calls] == [Status.CORRECT, Status.WRONG]
         assert scorer.metrics()["verdicts"] == before + 2
         assert scorer.metrics()["in_flight"] == 0

@@ -21,8 +21,12 @@ LOOPBACK_ONLY = {
 class TwoNodes:
     def __init__(self, process):
         self._process = process
-        self.address, raylet = process.stdout.readline().split()
-        self.second_node = psutil.Process(int(raylet))
+        self.address = process.stdout.readline().strip()
+        self.add_second_node()
+
+    def add_second_node(self):
+        print(file=self._process.stdin, flush=True)
+        self.second_node = psutil.Process(int(self._process.stdout.readline()))
 
     def kill_second_node(self):
         """As a power cut would: its workers and judges go with it."""
@@ -56,9 +60,10 @@ def serve():
     try:
         notice_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
         cluster.add_node(**node, include_dashboard=False, no_monitor=True, _system_config=notice_soon)
-        second = cluster.add_node(**node)
-        print(cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
-        sys.stdin.read()
+        print(cluster.address, flush=True)
+        for _ in sys.stdin:
+            added = cluster.add_node(**node)
+            print(added.all_processes["raylet"][0].process.pid, flush=True)
     finally:
         kill(psutil.Process().children(recursive=True))
 

@@ -48,21 +48,36 @@ async def test_no_cluster_is_a_clear_error(cache_dir, monkeypatch):
             await open_scorer(settings_for(cache_dir, scorer="ray")).__aenter__()
 
 
+def judges(under):
+    found = []
+    for process in under.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith("ray::JudgeActor") and process.parent().name() == "raylet":
+                found.append(process)
+    return found
+
+
+async def test_each_node_has_one_judge(back_end):
+    assert (len(judges(psutil.Process())), len(judges(back_end.host))) == (2, 1)
+
+
 class TestRay(Contract):
     """The contract's killed worker is the whole second node."""
 
     async def test_ray_restarts_the_last_judge_and_the_work_waits_for_it(self, back_end, capsys):
-        def judges():
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    if " ".join(process.cmdline()).startswith("ray::JudgeActor"):
-                        yield process
-
         lost = back_end.scorer.metrics()["requests_resent"]
-        kill(list(judges()))
+        kill(judges(psutil.Process()))
         assert (await back_end.scorer.score(PROBLEM, fresh())).status is Status.CORRECT
         assert back_end.scorer.metrics()["requests_resent"] > lost
         assert capsys.readouterr().out == ""
+
+    async def test_a_lost_nodes_judge_waits_for_a_new_node(self, back_end, cluster):
+        with contextlib.suppress(psutil.NoSuchProcess):  # it may be gone already
+            cluster.kill_second_node()
+        await asyncio.to_thread(cluster.add_second_node)
+        await until(lambda: judges(cluster.second_node))
+        await until(lambda: set(back_end.scorer.device_states().values()) == {"idle"})
+        assert (len(judges(psutil.Process())), len(judges(cluster.second_node))) == (2, 1)
 
 
 class Method:

@@ -2,7 +2,7 @@ import pytest
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
-from kernelbench_env.scorers.ray.plan import Plan, make_plan
+from kernelbench_env.scorers.ray.plan import Plan, barred_nodes, make_plan
 
 H100 = {"CPU": 96, "GPU": 8, "accelerator_type:H100": 1}
 A100 = {"CPU": 32, "GPU": 4, "accelerator_type:A100": 1}
@@ -28,6 +28,12 @@ def test_what_a_trainer_holds_is_left_to_it():
 
 def test_cpp_takes_one_judge_for_each_node():
     assert plan([H100, CPUS], language="cpp") == Plan(2, False, None, 1, 2, 4)
+
+
+@pytest.mark.parametrize(("shares", "allowed"), [(1, ["abc"]), (2, ["ac", "b"]), (3, ["a", "b", "c"])])
+def test_shares_of_the_nodes_do_not_meet_and_leave_out_a_head_without_cpus(shares, allowed):
+    nodes = {"head": {"memory": 1}, "a": CPUS, "b": H100, "c": CPUS}
+    assert [nodes.keys() - barred for barred in barred_nodes(nodes, shares)] == list(map(set, allowed))
 
 
 @pytest.mark.parametrize(

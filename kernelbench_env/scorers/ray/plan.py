@@ -1,4 +1,4 @@
-"""How many actors to ask a cluster for, and of what size. Ray decides where they go."""
+"""How many actors to ask a cluster for, of what size, and where they must not go. Ray decides the rest."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ def make_plan(settings: ScoringSettings, nodes: Sequence[Resources], free: Resou
         model, room = _gpus(settings.gpu_type, nodes)
         room, judge_cores = min(room, int(free.get("GPU", 0))), CORES_PER_JUDGE
     else:  # one to a node, since judges on one host would disturb each other's timings
-        model, room, judge_cores = None, sum(node.get("CPU", 0) >= 1 for node in nodes), 1
+        model, room, judge_cores = None, sum(map(_takes_work, nodes)), 1
     judges = min(settings.max_devices or room, room, cores // judge_cores)
     if not judges:
         raise HostError(
@@ -54,6 +54,20 @@ def make_plan(settings: ScoringSettings, nodes: Sequence[Resources], free: Resou
     )
     size = min(CORES_PER_BUILDER, build_cores, max(spare, 1))
     return Plan(judges, gpu, model, judge_cores, build_cores // size if size else judges, size)
+
+
+def barred_nodes(nodes: Mapping[str, Resources], shares: int) -> list[set[str]]:
+    """Deals out the nodes that take work, and gives for each share the ids of the nodes outside it.
+
+    Barring, unlike choosing, leaves an actor free to restart on a node that joins later.
+    """
+    usable = [name for name, node in nodes.items() if _takes_work(node)]
+    return [set(nodes).difference(usable[share::shares]) for share in range(shares)]
+
+
+def _takes_work(node: Resources) -> bool:
+    """Declaring no CPU is how a head node keeps work away."""
+    return node.get("CPU", 0) >= 1
 
 
 def _gpus(wanted: str | None, nodes: Sequence[Resources]) -> tuple[str | None, int]:

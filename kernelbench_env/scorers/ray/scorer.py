@@ -26,9 +26,10 @@ from kernelbench_env.scorers.pool import TurnResult
 from kernelbench_env.scorers.preparation import Submission
 from kernelbench_env.scorers.ray.actors import BuildActor, JudgeActor, Prepared
 from kernelbench_env.scorers.ray.fleet import CallFailed, Fleet
-from kernelbench_env.scorers.ray.plan import make_plan
+from kernelbench_env.scorers.ray.plan import barred_nodes, make_plan
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
+NODE_LABEL = "ray.io/node-id"
 TURNS_PER_JUDGE = 2  # the second is there when the first ends
 
 
@@ -37,32 +38,37 @@ class RayScorer(Front):
         return {member.label: member.state for member in self._judges.members}
 
     async def _start(self) -> DeviceInfo:
-        plan = make_plan(self._settings, *await asyncio.to_thread(_join_cluster))
+        nodes, free = await asyncio.to_thread(_join_cluster)
+        plan = make_plan(self._settings, list(nodes.values()), free)
         values = self._settings.model_dump() | {"devices": "cuda:0" if plan.gpu else "cpu"}
         if self._settings.cache_dir == ScoringSettings().cache_dir:
             del values["cache_dir"]  # each node has its own user's
 
         options = {"num_gpus": int(plan.gpu), "num_cpus": plan.judge_cores, "accelerator_type": plan.model}
-        self._judges = self._fleet("judge", JudgeActor, plan.judges, TURNS_PER_JUDGE, options, values)
+        barred: list[set[str]] = [set()] * plan.judges if plan.gpu else barred_nodes(nodes, plan.judges)
+        self._judges = self._fleet("judge", JudgeActor, barred, TURNS_PER_JUDGE, options, values)
         device = await self._judges.start()
         assert device is not None
         device = device.model_copy(update={"count": sum(not member.failure for member in self._judges.members)})
 
         # After the judges, which say what to build for, and whose cores builders must not take.
         workers, options = max(plan.builder_cores, 1), {"num_cpus": plan.builder_cores}
-        arguments = (values, device.capability, workers)
-        self._builders = self._fleet("builder", BuildActor, plan.builders, 2 * workers, options, *arguments)
+        barred, arguments = barred_nodes(nodes, 1) * plan.builders, (values, device.capability, workers)
+        self._builders = self._fleet("builder", BuildActor, barred, 2 * workers, options, *arguments)
         await self._builders.start()
         builds, judges = _Builds(self._builders), _Judges(self._judges)
         self._dispatcher = Dispatcher(self._settings, device, builds, judges, plan.builders * workers)
         return device
 
-    def _fleet(self, role: str, kind: type, count: int, calls: int, options: dict[str, Any], *args: object) -> Fleet:
+    def _fleet(
+        self, role: str, kind: type, barred: list[set[str]], calls: int, options: dict[str, Any], *args: object
+    ) -> Fleet:
+        """One actor for each set of barred nodes. SPREAD is a hint, and one that claims nothing is placed at random."""
         actor: Any = ray.remote(kind)
         options = options | {"max_restarts": -1, "scheduling_strategy": "SPREAD"}
-        # The first claims no cores, so that on a shrunken cluster one kind cannot crowd the other out altogether.
-        kinds = [actor.options(**options | {"num_cpus": 0}), *[actor.options(**options)] * (count - 1)]
-        fleet = Fleet(role, [each.remote(__version__, *args) for each in kinds], calls)
+        each = [options | {"label_selector": {NODE_LABEL: f"!in({','.join(ids)})"} if ids else {}} for ids in barred]
+        each[0]["num_cpus"] = 0  # so that on a shrunken cluster one kind cannot crowd the other out altogether
+        fleet = Fleet(role, [actor.options(**own).remote(__version__, *args) for own in each], calls)
         self._exit.push_async_callback(fleet.close)
         return fleet
 
@@ -119,7 +125,7 @@ class _Judges:
         return replace(result, queue_seconds=result.queue_seconds + max(0, time.monotonic() - asked - seconds))
 
 
-def _join_cluster() -> tuple[list[dict[str, float]], dict[str, float]]:
+def _join_cluster() -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     """Never starts a cluster. The connection is the process's, and a trainer may share it, so it is left open."""
     if not ray.is_initialized():
         address = os.environ.get("RAY_ADDRESS") or "auto"
@@ -135,7 +141,7 @@ def _join_cluster() -> tuple[list[dict[str, float]], dict[str, float]]:
                 f"Cannot join a Ray cluster: {error}\nRun `ray start --head`, or set RAY_ADDRESS to HOST:PORT."
             ) from None
         _notices_to_stderr()
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]], ray.available_resources()
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}, ray.available_resources()
 
 
 def _notices_to_stderr() -> None:
