@@ -7,6 +7,7 @@ import torch
 
 from kernelbench_env.build.builder import Builder, BuildFailure, Built
 from kernelbench_env.build.request import files_request, inline_request, load_built
+from tests.support.processes import descendants
 
 FUNCTIONS = """
 torch::Tensor scale(const torch::Tensor& x, double by) {
@@ -45,7 +46,7 @@ def outcome(function, *args, **kwargs):
 
 
 def compilers():
-    return [child for child in psutil.Process().children(recursive=True) if child.name() == "cc1plus"]
+    return descendants(lambda child: child.name() == "cc1plus")
 
 
 async def test_the_light_binding_behaves_as_pybind11_does(builder):

@@ -25,17 +25,10 @@ from kernelbench_env.scorers.pool import TurnResult
 from kernelbench_env.verdict import Status
 from tests.support.commands import flags
 from tests.support.kernels import SQUARE, make_problem, square_solution
+from tests.support.processes import named
 
 NAME_ITSELF = "import ctypes, time; ctypes.CDLL(None).prctl(15, b'stuck', 0, 0, 0)"
 HANGS = f"{NAME_ITSELF}; time.sleep(600)"
-
-
-def named(name, root=None):
-    found = []
-    for process in (root or psutil.Process()).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            found += [process] * (process.name() == name and process.status() != psutil.STATUS_ZOMBIE)
-    return found
 
 
 async def eventually(condition):

@@ -13,6 +13,7 @@ import pytest
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.scorers import Scorer, canary
 from kernelbench_env.verdict import Status
+from tests.support.processes import named
 
 PROBLEM = canary.PROBLEM
 GOOD = canary.solution("cpp")  # which every scorer has built by the time that it starts
@@ -61,15 +62,6 @@ def fresh():
     return f"{GOOD}\nunique = {secrets.randbits(64)}\n"
 
 
-def named(name, under):
-    found = []
-    for process in under.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.name() == name:
-                found.append(process)
-    return found
-
-
 def kill(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -107,7 +99,7 @@ class Contract:
     async def test_cancelling_ends_the_kernel(self, back_end):
         name = secrets.token_hex(6)
         call = asyncio.create_task(back_end.scorer.score(PROBLEM, sleeper(name)))
-        runner, *_ = await until(lambda: named(name, psutil.Process()))
+        runner, *_ = await until(lambda: named(name))
         call.cancel()
         with pytest.raises(asyncio.CancelledError):
             await call
@@ -124,7 +116,7 @@ class Contract:
         back_end.kill_worker()
 
         def wake_the_others():
-            for runner in set(named(name, psutil.Process())) - {doomed}:
+            for runner in set(named(name)) - {doomed}:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     runner.send_signal(signal.SIGUSR1)
             return calls.done()

@@ -10,6 +10,7 @@ from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import DeviceInfo, Status
 from tests.scorers.contract import PROBLEM, BackEnd, Contract, fresh, kill, settings_for, until
 from tests.scorers.ray_cluster import LOOPBACK_ONLY, two_nodes
+from tests.support.processes import descendants
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,17 +49,15 @@ async def test_no_cluster_is_a_clear_error(cache_dir, monkeypatch):
             await open_scorer(settings_for(cache_dir, scorer="ray")).__aenter__()
 
 
-def judges(under):
-    found = []
-    for process in under.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if " ".join(process.cmdline()).startswith("ray::JudgeActor") and process.parent().name() == "raylet":
-                found.append(process)
-    return found
+def judges(under=None):
+    def is_judge(process):
+        return " ".join(process.cmdline()).startswith("ray::JudgeActor") and process.parent().name() == "raylet"
+
+    return descendants(is_judge, under)
 
 
 async def test_each_node_has_one_judge(back_end):
-    assert (len(judges(psutil.Process())), len(judges(back_end.host))) == (2, 1)
+    assert (len(judges()), len(judges(back_end.host))) == (2, 1)
 
 
 class TestRay(Contract):
@@ -66,7 +65,7 @@ class TestRay(Contract):
 
     async def test_ray_restarts_the_last_judge_and_the_work_waits_for_it(self, back_end, capsys):
         lost = back_end.scorer.metrics()["requests_resent"]
-        kill(judges(psutil.Process()))
+        kill(judges())
         assert (await back_end.scorer.score(PROBLEM, fresh())).status is Status.CORRECT
         assert back_end.scorer.metrics()["requests_resent"] > lost
         assert capsys.readouterr().out == ""
@@ -77,7 +76,7 @@ class TestRay(Contract):
         await asyncio.to_thread(cluster.add_second_node)
         await until(lambda: judges(cluster.second_node))
         await until(lambda: set(back_end.scorer.device_states().values()) == {"idle"})
-        assert (len(judges(psutil.Process())), len(judges(cluster.second_node))) == (2, 1)
+        assert (len(judges()), len(judges(cluster.second_node))) == (2, 1)
 
 
 class Method:
