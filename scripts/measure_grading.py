@@ -109,7 +109,15 @@ async def measure_repeats(arguments: argparse.Namespace, settings: ScoringSettin
             steady += spread <= 0.01
             times = [(v.reference_ms, v.kernel_ms, v.uncertainty) for v in verdicts]
             statuses = Counter(verdict.status for verdict in verdicts)
-            emit(problem=solution.problem.id, statuses=statuses, median=median, spread=spread, times=times)
+            seconds = [round(verdict.stage_seconds.get("time", 0.0), 2) for verdict in verdicts]
+            emit(
+                problem=solution.problem.id,
+                statuses=statuses,
+                median=median,
+                spread=spread,
+                times=times,
+                seconds=seconds,
+            )
     return f"{steady} of {len(solutions)} stay within 1% of their median"
 
 

@@ -20,8 +20,9 @@ from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
 from kernelbench_env.judge.reference import BadProblem
+from kernelbench_env.judge.schedule import Schedule
 from kernelbench_env.judge.spares import Spares
-from kernelbench_env.judge.timing import Timing
+from kernelbench_env.judge.timing import Rehearsal, Timing
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.sandbox import driver
 from kernelbench_env.sandbox.buffers import SharedBuffer
@@ -74,32 +75,26 @@ class Judge:
         os.sched_setaffinity(0, {assignment.core})
 
     def grade(self, job: Job) -> Verdict:
-        assert job.code is not None
         stages: dict[str, float] = {}
         with _stopwatch(stages, "reference"):
             self._spares.recover()
             bench = self.prepare(job)
         with _stopwatch(stages, "start"):
-            runner, allowance = self._take_runner(bench)
             assert self._buffer is not None
-            trial = Trial(bench, runner, self._buffer, job.run_timeout)
+            allowance = self._allowance(bench)
+            trial = Trial(bench, self._attach(self._buffer, allowance), self._buffer, job.run_timeout)
             rehearsal = trial.rehearse(self._idle_ms)
         self._announce(Stage(submission=True))
         fields: dict[str, Any]
         try:
             with self._blaming_hoarder(allowance):
                 with _stopwatch(stages, "check"):
-                    # The next runner starts up during the calls that are not timed.
-                    self._spares.replenish()
-                    trial.load(job.code, job.extensions, job.triton_cache)
-                    trial.check()
-                    self._spares.settle()
+                    self._warm_up(trial, job)
                 with _stopwatch(stages, "time"):
-                    timing = trial.time(rehearsal, self._ceilings, lambda: self._end_runner(allowance))
-                    fields = self._paid(timing, bench, trial)
+                    fields = self._paid(self._time(trial, job, rehearsal, allowance), bench, trial)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
-        return Verdict(**fields, own_work=trial.own_work, launched=runner.launched, stage_seconds=stages)
+        return Verdict(**fields, own_work=trial.own_work, launched=trial.launched, stage_seconds=stages)
 
     def audit(self, job: Job) -> Audit:
         reference_ms = None
@@ -126,6 +121,27 @@ class Judge:
     def close(self) -> None:
         self.end_turn()
         self._spares.close()
+
+    def _warm_up(self, trial: Trial, job: Job) -> None:
+        assert job.code is not None
+        # The next runner starts up during the calls that are not timed.
+        self._spares.replenish()
+        trial.load(job.code, job.extensions, job.triton_cache)
+        trial.check()
+        self._spares.settle()
+
+    def _time(self, trial: Trial, job: Job, rehearsal: Rehearsal, allowance: int) -> Timing:
+        assert self._buffer is not None
+        schedule = Schedule(self.device.kind, trial.seconds_left, start_seconds=job.run_timeout - trial.seconds_left)
+        while not schedule.pairs or schedule.goes_on:
+            started = time.monotonic()
+            if schedule.pairs and schedule.changes_runners:
+                self._end_runner(allowance)
+                trial.move_to(self._attach(self._buffer, allowance))
+                self._warm_up(trial, job)
+            stint = trial.time(rehearsal, schedule.stint_seconds)
+            schedule.record(stint, time.monotonic() - started)
+        return trial.settle(schedule, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
 
     def _paid(self, timing: Timing, bench: Bench, trial: Trial) -> dict[str, Any]:
         speedup = timing.reference_ms / timing.kernel_ms
@@ -209,11 +225,6 @@ class Judge:
         if before - self._foreign_bytes() > allowance + (1 << 30):
             feedback = f"Out of memory: it took more than its {allowance / 2**30:.1f} GiB of the device."
             raise Rejected(Status.RUNTIME_ERROR, feedback) from None
-
-    def _take_runner(self, bench: Bench) -> tuple[RunnerProcess, int]:
-        assert self._buffer is not None
-        allowance = self._allowance(bench)
-        return self._attach(self._buffer, allowance), allowance
 
     def _attach(self, buffer: SharedBuffer, allowance: int) -> RunnerProcess:
         runner = self._runner = self._spares.take()

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-TARGET_UNCERTAINTY = 0.002
+TARGET_ERROR = 0.002
 # Where an allocation lands differs between processes, and no number of calls in one process shows that. The more that
 # single calls vary, the more it matters, up to a limit: a submission could vary them on purpose.
 UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER, MOST_FROM_SCATTER = 0.002, 0.15, 0.01
 MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
-# A call that waits for the host to launch its kernels varies by several percent, which only more calls average out.
-NOISY_UNCERTAINTY, NOISY_BUDGET_SECONDS = 0.0025, 4.0
 # Among a few calls, stalls such as a heap's growth can be the majority, and the scatter does not show it.
 STALLED, STALLED_BUDGET_SECONDS = 1.5, 1.8
 MIN_PAIRS, MAX_PAIRS = 9, 300
@@ -50,25 +48,27 @@ class Timing:
     uncertainty: float
 
 
-def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, noisy_budget: float = 0.0) -> bool:
-    """Asked each time that every distribution has had a turn. Noisy times may go on for `noisy_budget` seconds."""
-    reference_ms = min(pair.reference_ms for pair in pairs)
-    kernel_ms = min(pair.claimed_ms for pair in pairs)
-    slow = reference_ms < SLOW_SPEEDUP * kernel_ms
+def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, budget: float = BUDGET_SECONDS) -> bool:
+    """Whether a stint may end. Asked each time that every distribution has had a turn."""
     if len(pairs) < MIN_PAIRS:
-        return len(pairs) >= 3 and kernel_ms > SLOW_MS and (slow or seconds > 3)
+        return len(pairs) >= 3 and min(pair.claimed_ms for pair in pairs) > SLOW_MS and (is_slow(pairs) or seconds > 3)
     if len(pairs) >= MAX_PAIRS:
         return True
     if seconds < STALLED_BUDGET_SECONDS and len(pairs) < 3 * MIN_PAIRS and any(map(_stalled, _by_distribution(pairs))):
         return False
-    if seconds > BUDGET_SECONDS:
-        return slow or seconds > noisy_budget or _uncertainty(pairs) <= NOISY_UNCERTAINTY
+    if seconds > budget:
+        return True
     # More rounds let an honest claim outlast a noisy moment on the host.
     disputed = any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs))
-    return not disputed and seconds > MIN_SECONDS and _uncertainty(pairs) <= TARGET_UNCERTAINTY
+    return not disputed and seconds > MIN_SECONDS and standard_error(pairs) <= TARGET_ERROR
 
 
-def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timing:
+def is_slow(pairs: Sequence[Pair]) -> bool:
+    """So far behind the reference that a percent does not matter."""
+    return min(pair.reference_ms for pair in pairs) < SLOW_SPEEDUP * min(pair.claimed_ms for pair in pairs)
+
+
+def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float, runners: int = 1) -> Timing:
     """The times that are paid."""
     reference_ms = rehearsal.alone_ms if disturbed(pairs, rehearsal.alone_ms) else _reference_ms(pairs)
     # Every distribution counts equally, so that a shortcut on one of them earns only its share.
@@ -76,10 +76,18 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timi
     return Timing(
         max(reference_ms - rehearsal.idle_ms, SHORTEST_MS),
         max(kernel_ms - rehearsal.idle_ms, least_ms, SHORTEST_MS),
-        math.hypot(
-            _uncertainty(pairs), UNCERTAINTY_FLOOR, min(FLOOR_SHARE_OF_SCATTER * _scatter(pairs), MOST_FROM_SCATTER)
-        ),
+        uncertainty(pairs, runners),
     )
+
+
+def uncertainty(pairs: Sequence[Pair], runners: int) -> float:
+    of_process = math.hypot(UNCERTAINTY_FLOOR, min(FLOOR_SHARE_OF_SCATTER * _scatter(pairs), MOST_FROM_SCATTER))
+    return math.hypot(standard_error(pairs), of_process / math.sqrt(runners))
+
+
+def standard_error(pairs: Sequence[Pair]) -> float:
+    """The one that a median would have."""
+    return MEDIAN_ERROR_PER_SCATTER * _scatter(pairs) / math.sqrt(len(pairs))
 
 
 def disturbed(pairs: Sequence[Pair], alone_ms: float) -> bool:
@@ -119,11 +127,6 @@ def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:
     for pair in pairs:
         groups[pair.distribution].append(pair)
     return list(groups.values())
-
-
-def _uncertainty(pairs: Sequence[Pair]) -> float:
-    """The standard error that a median would have."""
-    return MEDIAN_ERROR_PER_SCATTER * _scatter(pairs) / math.sqrt(len(pairs))
 
 
 def _scatter(pairs: Sequence[Pair]) -> float:

@@ -18,6 +18,7 @@ from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.reference import BadProblem, Case
+from kernelbench_env.judge.schedule import Schedule, Stint
 from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, tensors_in
 from kernelbench_env.sandbox.messages import Call, Called, Extension, Load, Ready, Slot, Work
 from kernelbench_env.sandbox.process import BuildWanted, Rejected, RunnerProcess
@@ -28,7 +29,7 @@ CALL_SHARE_OF_TIMEOUT = 1 / 12
 SLOWEST_KERNEL = 300  # times the reference
 LOAD_SECONDS_FACTOR = 3
 MIN_REHEARSALS, REHEARSAL_SECONDS = 4, 0.04
-TRACE_CHANCE = 0.05
+TRACE_CHANCE, RANDOM_TRACES = 0.05, 2
 SECOND_LOOKS = 8
 STOPPING_SECONDS = 5e-5
 # No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
@@ -49,10 +50,10 @@ class Trial:
         self._bench, self._runner, self._buffer = bench, runner, buffer
         self._device = bench.reference.device
         self._strict = self._device.protocol == "strict"
-        self._run_timeout = run_timeout
         self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)
         self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
-        self._seconds_left = float("inf")
+        self.seconds_left = run_timeout
+        self._launched_before = False
         self._extensions: tuple[Extension, ...] = ()
         self._calls_checked = 0
         self._random = random.SystemRandom()
@@ -71,10 +72,13 @@ class Trial:
             del case
         return timing.Rehearsal(idle_ms, statistics.median(rounds[1:]), statistics.median(alone[1:]))
 
+    def move_to(self, runner: RunnerProcess) -> None:
+        """Goes on in a new runner, within the same deadline. `load` comes next."""
+        self._launched_before, self._runner = self.launched, runner
+
     def load(self, code: str, extensions: tuple[Extension, ...], triton_cache: bytes) -> None:
         reference = self._bench.reference
         reference.reset()
-        self._seconds_left = self._run_timeout
         self._extensions = self._runner.hand_over(code, extensions)
         source = self._bench.problem.source
         self._runner.thaw()
@@ -93,34 +97,38 @@ class Trial:
                 with contextlib.suppress(Rejected, BuildWanted):
                     self._exchange(self._bench.reference.draw(distributions[0], secrets.randbits(62)), 0, trace=True)
             raise
-        self._round(distributions[1 % len(distributions)], trace=self._strict)
+        self._round(distributions[1 % len(distributions)], trace=self._strict and not self.traced)
 
-    def time(self, rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]) -> timing.Timing:
+    def time(self, rehearsal: timing.Rehearsal, budget: float) -> Stint:
+        """Paid calls for up to about `budget` seconds, with traced ones among and after them."""
         pairs: list[timing.Pair] = []
-        started = time.monotonic()
         distributions = self._bench.distributions
-        # On the CPU device every call is noisy.
-        noisy_budget = min(timing.NOISY_BUDGET_SECONDS, self._seconds_left / 4) if self._device.is_gpu else 0.0
-        while True:
+        seconds, traces_left = 0.0, RANDOM_TRACES if self._strict else 0
+        while not pairs or (self.own_work != 0 and not timing.enough(pairs, seconds, rehearsal, budget)):
             for distribution in self._random.sample(distributions, len(distributions)):
-                if self._strict and self._random.random() < TRACE_CHANCE and len(self.traced) < 3:
+                if traces_left and self._random.random() < TRACE_CHANCE:
                     self._round(distribution, trace=True)
+                    traces_left -= 1
+                started = time.monotonic()
                 pairs.append(self._round(distribution))
-            if self.own_work == 0:
-                break
-            if timing.enough(pairs, time.monotonic() - started, rehearsal, noisy_budget):
-                break
-        least_ms = 0.0
+                seconds += time.monotonic() - started
         if self._strict:
             self._round(distributions[0], trace=True)
             work, launched = self._bench.work, self._runner.launched
             if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
                 raise Rejected(Status.NO_KERNEL, objection)
+        return Stint(pairs, seconds)
+
+    def settle(
+        self, schedule: Schedule, rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]
+    ) -> timing.Timing:
+        pairs, least_ms = schedule.pairs, 0.0
+        if self._strict:
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
         if timing.disturbed(pairs, rehearsal.alone_ms):
             end_runner()
             rehearsal = rehearsal._replace(alone_ms=self._second_look(pairs) or rehearsal.alone_ms)
-        return timing.settle(pairs, rehearsal, least_ms)
+        return timing.settle(pairs, rehearsal, least_ms, schedule.runners)
 
     def _second_look(self, pairs: list[timing.Pair]) -> float | None:
         """A reference that is still slow once the runner is gone was slowed by the host, and not by the submission."""
@@ -133,6 +141,10 @@ class Trial:
             if look and not timing.disturbed(pairs, after_ms := statistics.median(times)):
                 return after_ms
         return None
+
+    @property
+    def launched(self) -> bool:
+        return self._launched_before or self._runner.launched
 
     @property
     def own_work(self) -> float | None:
@@ -209,9 +221,10 @@ class Trial:
     def _await(self, kind: type[Any], seconds: float) -> Any:
         started = time.monotonic()
         if self._runner.trusted:
-            seconds = max(seconds, 60.0)
-        reply = self._runner.reply(seconds, started + self._seconds_left)
-        self._seconds_left -= time.monotonic() - started
+            reply = self._runner.reply(max(seconds, 60.0))
+        else:
+            reply = self._runner.reply(seconds, started + self.seconds_left)
+            self.seconds_left -= time.monotonic() - started
         if not isinstance(reply, kind):
             raise Rejected(Status.CHEATED, "The submission wrote to the grader's channel.")
         return reply

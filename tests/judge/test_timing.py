@@ -50,16 +50,6 @@ def test_timing_goes_on_while_most_calls_of_one_distribution_stalled():
     assert enough(stalled, 5, REHEARSAL)
 
 
-def test_only_noisy_times_of_a_competitive_kernel_get_the_longer_budget():
-    def noisy(ms):
-        return pairs(ms, cycles=1) + pairs(1.1 * ms, cycles=1) + pairs(1.2 * ms, cycles=1)
-
-    assert not enough(noisy(2), 1, REHEARSAL, noisy_budget=4)
-    assert enough(noisy(2), 5, REHEARSAL, noisy_budget=4)
-    assert enough(noisy(50), 1, REHEARSAL, noisy_budget=4)
-    assert enough(pairs(2, spent=5), 1, REHEARSAL, noisy_budget=4)
-
-
 def test_timing_goes_on_only_while_it_can_matter():
     noisy = pairs(2.0, cycles=1) + pairs(2.2, cycles=1) + pairs(2.4, cycles=1)
     assert enough(pairs(400, cycles=1), 1.2, REHEARSAL)
@@ -68,4 +58,5 @@ def test_timing_goes_on_only_while_it_can_matter():
     assert not enough(pairs(2, spent=5), 0.2, REHEARSAL)
     assert not enough(noisy, 0.2, REHEARSAL)
     assert enough(noisy, 5, REHEARSAL)
+    assert not enough(noisy, 5, REHEARSAL, budget=6)
     assert settle(noisy, REHEARSAL, 0).uncertainty > 10 * settle(pairs(2), REHEARSAL, 0).uncertainty
