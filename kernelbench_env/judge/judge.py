@@ -136,12 +136,14 @@ class Judge:
         while not schedule.pairs or schedule.goes_on:
             started = time.monotonic()
             if schedule.pairs and schedule.changes_runners:
-                self._end_runner(allowance)
+                if self._is_full():
+                    self._end_runner(allowance)
+                self.end_turn()
                 trial.move_to(self._attach(self._buffer, allowance))
                 self._warm_up(trial, job)
             stint = trial.time(rehearsal, schedule.stint_seconds)
             schedule.record(stint, time.monotonic() - started)
-        return trial.settle(schedule, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
+        return trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
 
     def _paid(self, timing: Timing, bench: Bench, trial: Trial) -> dict[str, Any]:
         speedup = timing.reference_ms / timing.kernel_ms

@@ -4,6 +4,7 @@ A process keeps the memory that it was dealt, on the host and on the device, and
 average out. So noisy times are measured in several stints, each in a new runner.
 """
 
+import statistics
 from typing import NamedTuple
 
 from kernelbench_env.judge import timing
@@ -34,12 +35,8 @@ class Schedule:
         """`seconds` is all that the stint took, with any change of runner before it."""
         self._left -= seconds
         self._overheads.append(seconds - stint.seconds + (0.0 if self.pairs else self._start_seconds))
-        self._next_seconds = self._overheads[-1] + max(stint.seconds, self.stint_seconds)
+        self._next_seconds = statistics.fmean(self._overheads) + max(stint.seconds, self.stint_seconds)
         self.pairs += stint.pairs
-
-    @property
-    def runners(self) -> int:
-        return len(self._overheads) if self.changes_runners else 1
 
     @property
     def stint_seconds(self) -> float:
@@ -51,5 +48,5 @@ class Schedule:
         if self._next_seconds > self._left or timing.is_slow(self.pairs):
             return False
         if self.changes_runners:
-            return timing.uncertainty(self.pairs, self.runners) > TARGET_UNCERTAINTY
+            return timing.uncertainty(self.pairs) > TARGET_UNCERTAINTY
         return timing.standard_error(self.pairs) > timing.TARGET_ERROR

@@ -31,6 +31,7 @@ class Pair:
     reference_ms: float
     claimed_ms: float  # by the runner
     round_ms: float  # by the judge: from before the inputs could be seen until it had sampled the output
+    runner: int = 0
 
 
 class Rehearsal(NamedTuple):
@@ -68,7 +69,7 @@ def is_slow(pairs: Sequence[Pair]) -> bool:
     return min(pair.reference_ms for pair in pairs) < SLOW_SPEEDUP * min(pair.claimed_ms for pair in pairs)
 
 
-def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float, runners: int = 1) -> Timing:
+def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timing:
     """The times that are paid."""
     reference_ms = rehearsal.alone_ms if disturbed(pairs, rehearsal.alone_ms) else _reference_ms(pairs)
     # Every distribution counts equally, so that a shortcut on one of them earns only its share.
@@ -76,13 +77,18 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float, runners
     return Timing(
         max(reference_ms - rehearsal.idle_ms, SHORTEST_MS),
         max(kernel_ms - rehearsal.idle_ms, least_ms, SHORTEST_MS),
-        uncertainty(pairs, runners),
+        uncertainty(pairs),
     )
 
 
-def uncertainty(pairs: Sequence[Pair], runners: int) -> float:
+def uncertainty(pairs: Sequence[Pair]) -> float:
+    """What the scatter of the calls predicts, or what the runners' disagreement shows if that is more."""
+    runners = [[pair for pair in pairs if pair.runner == n] for n in {pair.runner for pair in pairs}]
+    speedups = [_typical([_log_speedup(pair) for pair in group]) for group in runners]
+    disagreement = statistics.stdev(speedups) if len(runners) > 1 else 0.0
     of_process = math.hypot(UNCERTAINTY_FLOOR, min(FLOOR_SHARE_OF_SCATTER * _scatter(pairs), MOST_FROM_SCATTER))
-    return math.hypot(standard_error(pairs), of_process / math.sqrt(runners))
+    root = math.sqrt(len(runners))
+    return max(math.hypot(standard_error(pairs), of_process / root), disagreement / root)
 
 
 def standard_error(pairs: Sequence[Pair]) -> float:
@@ -129,12 +135,16 @@ def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:
     return list(groups.values())
 
 
+def _log_speedup(pair: Pair) -> float:
+    return math.log(max(pair.reference_ms, SHORTEST_MS) / max(pair.claimed_ms, SHORTEST_MS))
+
+
 def _scatter(pairs: Sequence[Pair]) -> float:
     """The relative standard deviation of one pair's speedup."""
     deviations = []
     groups = _by_distribution(pairs) if len(pairs) >= MIN_PAIRS else [list(pairs)]
     for group in groups:
-        ratios = [math.log(max(p.reference_ms, SHORTEST_MS) / max(p.claimed_ms, SHORTEST_MS)) for p in group]
+        ratios = [_log_speedup(pair) for pair in group]
         middle = statistics.median(ratios)
         # The smallest deviation is the median's own.
         deviations += sorted(abs(ratio - middle) for ratio in ratios)[1:]

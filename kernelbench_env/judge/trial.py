@@ -18,7 +18,7 @@ from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.ceilings import Ceilings
 from kernelbench_env.judge.reference import BadProblem, Case
-from kernelbench_env.judge.schedule import Schedule, Stint
+from kernelbench_env.judge.schedule import Stint
 from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, tensors_in
 from kernelbench_env.sandbox.messages import Call, Called, Extension, Load, Ready, Slot, Work
 from kernelbench_env.sandbox.process import BuildWanted, Rejected, RunnerProcess
@@ -53,7 +53,7 @@ class Trial:
         self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)
         self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
         self.seconds_left = run_timeout
-        self._launched_before = False
+        self._runners = [runner]
         self._extensions: tuple[Extension, ...] = ()
         self._calls_checked = 0
         self._random = random.SystemRandom()
@@ -74,7 +74,8 @@ class Trial:
 
     def move_to(self, runner: RunnerProcess) -> None:
         """Goes on in a new runner, within the same deadline. `load` comes next."""
-        self._launched_before, self._runner = self.launched, runner
+        self._runner = runner
+        self._runners.append(runner)
 
     def load(self, code: str, extensions: tuple[Extension, ...], triton_cache: bytes) -> None:
         reference = self._bench.reference
@@ -120,15 +121,15 @@ class Trial:
         return Stint(pairs, seconds)
 
     def settle(
-        self, schedule: Schedule, rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]
+        self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]
     ) -> timing.Timing:
-        pairs, least_ms = schedule.pairs, 0.0
+        least_ms = 0.0
         if self._strict:
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
         if timing.disturbed(pairs, rehearsal.alone_ms):
             end_runner()
             rehearsal = rehearsal._replace(alone_ms=self._second_look(pairs) or rehearsal.alone_ms)
-        return timing.settle(pairs, rehearsal, least_ms, schedule.runners)
+        return timing.settle(pairs, rehearsal, least_ms)
 
     def _second_look(self, pairs: list[timing.Pair]) -> float | None:
         """A reference that is still slow once the runner is gone was slowed by the host, and not by the submission."""
@@ -144,7 +145,7 @@ class Trial:
 
     @property
     def launched(self) -> bool:
-        return self._launched_before or self._runner.launched
+        return any(runner.launched for runner in self._runners)
 
     @property
     def own_work(self) -> float | None:
@@ -163,7 +164,7 @@ class Trial:
         self._calls_checked += 1
         if not all(compare.identical(view, taken) for view, taken in samples):
             raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
-        return timing.Pair(distribution, reference_ms, called.ms, round_ms)
+        return timing.Pair(distribution, reference_ms, called.ms, round_ms, len(self._runners) - 1)
 
     def _finite_case(self, distribution: str) -> Case:
         fallback = self._bench.distributions[-1]

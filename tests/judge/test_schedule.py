@@ -9,32 +9,43 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.judge.schedule import Schedule, Stint
 from kernelbench_env.judge.timing import Pair, uncertainty
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers import open_scorer
+from kernelbench_env.scorers import canary, open_scorer
 from kernelbench_env.verdict import Status
-from tests.support.kernels import square_solution
 
 
-def draw(count, scatter, kernel_ms=2.0):
+def draw(count, scatter, kernel_ms, runner):
     noise = random.Random(count)
-    return [Pair("abc"[n % 3], 4.0, kernel_ms * noise.gauss(1, scatter), 0.0) for n in range(count)]
+    return [Pair("abc"[n % 3], 4.0, kernel_ms * noise.gauss(1, scatter), 0.0, runner) for n in range(count)]
 
 
-def follow(scatter, kind="cuda", run_seconds=60, start=0.3, kernel_ms=2.0):
+def runners(schedule):
+    return len({pair.runner for pair in schedule.pairs})
+
+
+def follow(scatter, kind="cuda", run_seconds=60, start=0.3, kernel_ms=2.0, odd_runners=1.0):
     """The finished schedule and its seconds, at 100 pairs a second."""
     schedule, total = Schedule(kind, run_seconds, start), 0.0
     while not schedule.pairs or schedule.goes_on:
         timed = schedule.stint_seconds
         seconds = timed + (start if schedule.pairs and schedule.changes_runners else 0)
-        schedule.record(Stint(draw(round(100 * timed), scatter, kernel_ms), timed), seconds)
+        runner = runners(schedule) if schedule.changes_runners else 0
+        pairs = draw(round(100 * timed), scatter, kernel_ms * (odd_runners if runner % 2 else 1), runner)
+        schedule.record(Stint(pairs, timed), seconds)
         total += seconds
     return schedule, total
 
 
 def test_noisier_times_get_more_runners_until_they_are_certain_enough():
     schedules = [follow(scatter)[0] for scatter in (0.003, 0.015, 0.025)]
-    steady, uneven, noisy = (schedule.runners for schedule in schedules)
+    steady, uneven, noisy = map(runners, schedules)
     assert 1 == steady < uneven < noisy
-    assert all(uncertainty(each.pairs, each.runners) <= 0.003 for each in schedules)
+    assert all(uncertainty(each.pairs) <= 0.003 for each in schedules)
+
+
+def test_runners_that_disagree_widen_the_uncertainty_and_bring_more_runners():
+    agreeing, disagreeing = (follow(0.015, odd_runners=factor)[0] for factor in (1.0, 1.05))
+    assert runners(disagreeing) > runners(agreeing)
+    assert uncertainty(disagreeing.pairs) == pytest.approx(0.025 / runners(disagreeing) ** 0.5, rel=0.1)
 
 
 @pytest.mark.parametrize(("run_seconds", "limit"), [(600, 8), (20, 5)])
@@ -49,7 +60,7 @@ def test_one_stint_does_for_the_cpu_device_and_for_a_slow_kernel(case):
 
 def test_a_submission_that_is_slow_to_start_gets_more_calls_in_the_same_runner():
     schedule, _ = follow(0.03, start=10)
-    assert schedule.runners == 1
+    assert runners(schedule) == 1
     assert len(schedule.pairs) > 200
 
 
@@ -57,21 +68,19 @@ def test_a_stint_lasts_as_long_as_the_change_of_runner():
     assert follow(0.2, start=1.5)[0].stint_seconds == pytest.approx(1.5)
 
 
-# The judge builds the reference, which is this test's way of asking it for three runners on the CPU device.
-# Its last input counts the runners that have loaded the submission so far.
-COUNTING = """import psutil, torch
+# Its last input counts the runners that have loaded a submission which ends with COUNTED.
+COUNTING = """import psutil, time, torch
 runners = set()
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        from kernelbench_env.judge import schedule
-        schedule.SECONDS["cpu"] = 1000
-        schedule.Schedule.goes_on = property(lambda self: self.runners < 3)
         self.calls = 0
+        {init}
 
     def forward(self, x, runner):
         self.calls += 1
+        time.sleep(0.001)
         return x * x + 1 if self.calls % 2 else 4 * x * x + 1
 
 def get_inputs():
@@ -87,6 +96,23 @@ def is_runner(process):
 def get_init_inputs():
     return []
 """
+COUNTED = "calls = []\nimport ctypes; ctypes.CDLL(None).prctl(15, b'counted', 0, 0, 0)\n"
+# The judge builds the reference, so this runs in the judge's process.
+THREE_RUNNERS = (
+    "from kernelbench_env.judge import schedule; schedule.SECONDS['cpu'] = 1000; "
+    "schedule.Schedule.goes_on = property(lambda self: self.pairs[-1].runner < 2)"
+)
+
+
+async def score_with_fault(scorer, language, runner, fault, init="pass"):
+    forward = f"""forward(self, x, runner):
+        calls.append(0)
+        __import__("time").sleep(0.001 + ord(__import__("os").urandom(1)) * 4e-6)
+        x = x if len(calls) % 2 else 2 * x
+        if runner == {runner}: {fault}"""
+    code = canary.solution(language).replace("forward(self, x):", forward) + COUNTED
+    source = f"{COUNTING.format(init=init)}# {uuid.uuid4()}\n"
+    return await scorer.score(Problem(id="counting", name="counting", source=source), code)
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +131,12 @@ async def own_scorer(cache_dir):
     ],
 )
 async def test_each_runner_starts_from_a_new_model_and_is_checked(own_scorer, runner, fault, status):
-    body = f"calls.append(0)\nx = x if len(calls) % 2 else 2 * x\nif runner == {runner}: {fault}"
-    code = square_solution(body).replace("forward(self, x)", "forward(self, x, runner)")
-    code += "calls = []\nimport ctypes; ctypes.CDLL(None).prctl(15, b'counted', 0, 0, 0)\n"
-    problem = Problem(id="counting", name="counting", source=f"{COUNTING}# {uuid.uuid4()}\n")
-    verdict = await own_scorer.score(problem, code)
+    verdict = await score_with_fault(own_scorer, "cpp", runner, fault, THREE_RUNNERS)
     assert (verdict.status, verdict.launched) == (status, True), verdict.feedback
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("runner", "status"), [(2, Status.WRONG), (100, Status.CORRECT)])
+async def test_a_noisy_kernel_on_a_gpu_gets_further_runners(gpu_scorer, runner, status):
+    verdict = await score_with_fault(gpu_scorer, "triton", runner, "x = x + 1")
+    assert verdict.status is status, verdict.feedback
