@@ -136,8 +136,7 @@ class Judge:
         while not schedule.pairs or schedule.goes_on:
             started = time.monotonic()
             if schedule.pairs and schedule.changes_runners:
-                if self._is_full():
-                    self._end_runner(allowance)
+                self._end_runner_if_full(allowance)
                 self.end_turn()
                 trial.move_to(self._attach(self._buffer, allowance))
                 self._warm_up(trial, job)
@@ -208,14 +207,14 @@ class Judge:
             raise
         # Also when nothing ran short, so that the verdict does not depend on what else needed memory just then.
         except Rejected as rejected:
-            if rejected.status is not Status.CHEATED and self._is_full():
-                self._end_runner(allowance)
+            if rejected.status is not Status.CHEATED:
+                self._end_runner_if_full(allowance)
             raise
-        if self._is_full():
-            self._end_runner(allowance)
+        self._end_runner_if_full(allowance)
 
-    def _is_full(self) -> bool:
-        return self.device.is_gpu and torch.cuda.mem_get_info()[0] < self._headroom // 4
+    def _end_runner_if_full(self, allowance: int) -> None:
+        if self.device.is_gpu and torch.cuda.mem_get_info()[0] < self._headroom // 4:
+            self._end_runner(allowance)
 
     def _end_runner(self, allowance: int) -> None:
         """Raises Rejected if its end frees more memory than it was allowed."""

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,7 +83,7 @@ def settle(pairs: Sequence[Pair], rehearsal: Rehearsal, least_ms: float) -> Timi
 
 def uncertainty(pairs: Sequence[Pair]) -> float:
     """What the scatter of the calls predicts, or what the runners' disagreement shows if that is more."""
-    runners = [[pair for pair in pairs if pair.runner == n] for n in {pair.runner for pair in pairs}]
+    runners = _grouped(pairs, lambda pair: pair.runner)
     speedups = [_typical([_log_speedup(pair) for pair in group]) for group in runners]
     disagreement = statistics.stdev(speedups) if len(runners) > 1 else 0.0
     of_process = math.hypot(UNCERTAINTY_FLOOR, min(FLOOR_SHARE_OF_SCATTER * _scatter(pairs), MOST_FROM_SCATTER))
@@ -129,9 +129,13 @@ def _kernel_ms(group: Sequence[Pair], rehearsal: Rehearsal) -> float:
 
 
 def _by_distribution(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    return _grouped(pairs, lambda pair: pair.distribution)
+
+
+def _grouped(pairs: Sequence[Pair], key: Callable[[Pair], Hashable]) -> list[list[Pair]]:
     groups = defaultdict(list)
     for pair in pairs:
-        groups[pair.distribution].append(pair)
+        groups[key(pair)].append(pair)
     return list(groups.values())
 
 

@@ -47,7 +47,7 @@ def _rehearsals() -> Iterator[None]:
 
 class Trial:
     def __init__(self, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer, run_timeout: float) -> None:
-        self._bench, self._runner, self._buffer = bench, runner, buffer
+        self._bench, self._buffer = bench, buffer
         self._device = bench.reference.device
         self._strict = self._device.protocol == "strict"
         self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)
@@ -74,7 +74,6 @@ class Trial:
 
     def move_to(self, runner: RunnerProcess) -> None:
         """Goes on in a new runner, within the same deadline. `load` comes next."""
-        self._runner = runner
         self._runners.append(runner)
 
     def load(self, code: str, extensions: tuple[Extension, ...], triton_cache: bytes) -> None:
@@ -142,6 +141,10 @@ class Trial:
             if look and not timing.disturbed(pairs, after_ms := statistics.median(times)):
                 return after_ms
         return None
+
+    @property
+    def _runner(self) -> RunnerProcess:
+        return self._runners[-1]
 
     @property
     def launched(self) -> bool:
