@@ -12,14 +12,12 @@ import httpx
 import psutil
 import pytest
 
-from kernelbench_env import scorers
 from kernelbench_env.cli import modal_run
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import devices
 from kernelbench_env.scorers.modal import checks, deployment, jobs, worker
 from tests.scorers.contract import PROBLEM, until
-from tests.support.fake_scorer import FakeScorer
 
 # Stands for kernelbench-env: notes how it was started, and then does as EXIT says.
 ENVIRONMENT = """echo "$CUDA_VISIBLE_DEVICES $$ $*" > "$OUTPUT_DIR/draft"; mv "$OUTPUT_DIR/draft" "$OUTPUT_DIR/started"
@@ -30,13 +28,6 @@ AWAIT_ENVIRONMENT = 'until [ -e "$OUTPUT_DIR/started" ]; do sleep 0.05; done'
 @pytest.fixture
 def environment(monkeypatch):
     monkeypatch.setattr(jobs, "PROGRAM", ("bash", "-c", ENVIRONMENT, "kernelbench-env"))
-
-
-@pytest.fixture
-def fake_scorer(monkeypatch):
-    scorer = FakeScorer()
-    monkeypatch.setattr(scorers, "open_scorer", lambda settings: scorer)
-    return scorer
 
 
 def free_port():
