@@ -158,7 +158,7 @@ def score(problem: str, answer: str, gpu: str = GPU_TYPE, settings: str = "", pr
 
 @app.local_entrypoint()
 def job(
-    command: str,
+    command: str = "",
     gpu: str = GPU_TYPE,
     environment: str = "",
     scoring_gpus: int = 1,
@@ -176,7 +176,12 @@ def job(
 
 @app.local_entrypoint()
 def train(
-    command: str, name: str, gpu: str = GPU_TYPE, environment: str = "serve", files: str = "", secrets: str = ""
+    command: str = "",
+    name: str = "",
+    gpu: str = GPU_TYPE,
+    environment: str = "serve",
+    files: str = "",
+    secrets: str = "",
 ) -> None:
     """Run a trainer while the deployed workers score. The same name resumes the same run."""
     with modal_run.clear_errors():

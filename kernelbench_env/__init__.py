@@ -14,7 +14,8 @@ _API = {
     "Grader": "integrations.grader",
     "Grade": "integrations.grader",
     "BlockingGrader": "integrations.blocking",
-    "next_conversation": "rollout.feedback",
+    "next_conversation": "rollout.prompts",
+    "RewardContext": "rewards",
     "KernelBenchEnvError": "errors",
 }
 __all__ = list(_API)

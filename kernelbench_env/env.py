@@ -1,12 +1,15 @@
 """The Atropos environment: a thin adapter between Atropos's loop and a Run."""
 
 import asyncio
+import importlib
 import logging
-import runpy
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -14,15 +17,18 @@ import tenacity
 from atroposlib.envs.base import BaseEnv, BaseEnvConfig, EvalHandlingEnum
 from atroposlib.envs.server_handling.server_baseline import APIServerConfig
 
-from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
+from kernelbench_env.inference.checks import WeightWatch
+from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.problem import Problem
+from kernelbench_env.rollout.edits import reconciled, rows_of
 from kernelbench_env.rollout.groups import Group
+from kernelbench_env.rollout.offline import Hooks
 from kernelbench_env.rollout.progress import Progress
 from kernelbench_env.rollout.run import Run
 from kernelbench_env.rollout.startup import open_run
-from kernelbench_env.rollout.tokenizer import byte_tokenizer
 from kernelbench_env.rollout.trainer_api import API_ERRORS, TrainerApi
-from kernelbench_env.runs.records import DropCause
+from kernelbench_env.runs.records import DropCause, Sample
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings
 from kernelbench_env.settings.server import DEFAULT_URL
 from kernelbench_env.settings.urls import without_credentials
@@ -34,6 +40,27 @@ logging.getLogger("atroposlib.envs.base").setLevel(logging.WARNING)
 
 _POLL_SECONDS = 0.5
 _SEND_ATTEMPTS = 3
+# The methods that Atropos environments override, with the commands that call each.
+_HOOKS = {
+    "collect_trajectory": (),
+    "collect_trajectories": ("serve", "process"),
+    "postprocess_histories": ("serve", "process"),
+    "get_next_item": ("serve", "process"),
+    "evaluate": ("serve",),
+    "wandb_log": ("serve",),
+}
+
+
+@dataclass
+class _Trip:
+    """One item's way through the hooks, which a subclass may have put its own code around."""
+
+    played: list[Group] = field(default_factory=list)
+    recorded_by_caller: bool = True
+    unsent: bool = False
+
+
+_trip: ContextVar[_Trip] = ContextVar("trip")
 
 
 class KernelBenchEnvConfig(EnvSettings, BaseEnvConfig):
@@ -41,10 +68,13 @@ class KernelBenchEnvConfig(EnvSettings, BaseEnvConfig):
 
 
 class KernelBenchEnv(BaseEnv):
-    """Run it with `await env.env_manager()`. Cancelling that stops every rollout and closes the scorer."""
+    """Run it with `cli()`, or with `await env.env_manager()`: cancelling that stops every rollout and the scorer.
+
+    docs/extending.md shows what a subclass can change.
+    """
 
     name = "kernelbench"
-    env_config_cls = KernelBenchEnvConfig
+    env_config_cls: type[KernelBenchEnvConfig] = KernelBenchEnvConfig
     eval_runner: asyncio.Task[None] | None
 
     def __init__(
@@ -58,17 +88,16 @@ class KernelBenchEnv(BaseEnv):
     ) -> None:
         if slurm or testing:
             raise InputError("slurm and testing are not supported. List the servers, or use the replay setting.")
-        servers = [
-            server if isinstance(server, ServerSettings) else ServerSettings(**server.model_dump(exclude_unset=True))
-            for server in server_configs
-        ]
+        servers = list(map(ServerSettings.of, server_configs))
         self._config = Config(config, servers)
-        self._view = view
+        self.view = view
+        self._command = "serve"
+        self._watching: asyncio.Task[Any] | None = None
+        self._trainer_ended = False
         self._api = TrainerApi(config.rollout_server_url)
         self._polling = asyncio.Lock()
         self._stack = AsyncExitStack()
         self._rollouts: set[asyncio.Task[Any]] = set()
-        self._groups: dict[int, Group] = {}
         self._failure: Exception | None = None
 
         # Atropos loads a tokenizer and makes clients here. It gets stand-ins: the real tokenizer may depend on what
@@ -81,16 +110,28 @@ class KernelBenchEnv(BaseEnv):
                 "data_path_to_save_groups": None,
                 "eval_handling": EvalHandlingEnum.NONE,  # its other ways cancel rollouts; see get_next_item
             }
-            super().__init__(KernelBenchEnvConfig(**dict(config)).model_copy(update=changes), stand_ins)
+            own = config if isinstance(config, BaseEnvConfig) else self.env_config_cls(**dict(config))
+            super().__init__(own.model_copy(update=changes), stand_ins)
 
     @classmethod
     def config_init(cls) -> tuple[KernelBenchEnvConfig, list[ServerSettings]]:
-        return KernelBenchEnvConfig(), [ServerSettings()]
+        return cls.env_config_cls(), [ServerSettings()]
 
     @classmethod
     def cli(cls) -> None:
-        """This package's command line. Atropos's would print the API key and ignore mistyped keys."""
-        runpy.run_module("kernelbench_env", run_name="__main__")
+        """This package's command line, for this class. Atropos's would print the API key and ignore mistyped keys."""
+        env, servers = cls.config_init()
+        if not isinstance(env, cls.env_config_cls):
+            env = cls.env_config_cls(**{name: getattr(env, name) for name in env.model_fields_set})
+        defaults = Config(env, [*map(ServerSettings.of, servers if isinstance(servers, list) else [servers])])
+        sys.exit(importlib.import_module("kernelbench_env.cli").main(environment=cls, defaults=defaults))
+
+    def samples(self, group: Mapping[str, Any]) -> list[Sample]:
+        """The record of each row of a group, with its `text` and `verdict`. For use while the group is collected."""
+        rows = rows_of(group, _trip.get(_Trip()).played)
+        if not all(rows):
+            raise InputError("samples() knows a row by its tokens, so call it in the hook, before changing them.")
+        return [row.sample for row in rows if row]
 
     async def env_manager(self) -> None:
         try:
@@ -106,25 +147,47 @@ class KernelBenchEnv(BaseEnv):
                 "Start it with `run-api`, or set --env.rollout_server_url."
             ) from error
 
+    @asynccontextmanager
+    async def without_trainer(self, command: str) -> AsyncIterator[tuple[Run, Hooks]]:
+        """What `process` and `evaluate` run for a subclass."""
+        self._command = command
+        draws = self._overrides("get_next_item")
+        if draws and command == "process" and self.config.total_steps == -1:
+            raise InputError(f"{type(self).__name__} draws its own problems, so `process` needs --env.total_steps.")
+        async with self._stack:
+            await self.setup()
+            self._require_set_up()
+            yield self._run, Hooks(self._collect, self._draw)
+
     async def setup(self) -> None:
-        await self._api.call("GET", "/info")
+        for name, commands in _HOOKS.items():
+            if self._overrides(name) and self._command not in commands:
+                logger.warning("`%s` does not call %s.%s.", self._command, type(self).__name__, name)
+        if self._command == "serve":
+            await self._api.call("GET", "/info")
         # Atropos calls cleanup() after every rollout and never at the end, so the run is closed by env_manager.
-        self._run = await self._stack.enter_async_context(open_run(self._config, "serve"))
-        if self._view:
-            await self._stack.enter_async_context(self._view(self._run))
-        self._stack.push_async_callback(self._wind_down)
+        self._run = await self._stack.enter_async_context(open_run(self._config, self._command))
         self.tokenizer = self._run.context.tokenizer.backend
+        if self._command != "serve":
+            return
+        if self.view:
+            await self._stack.enter_async_context(self.view(self._run))
+        self._stack.push_async_callback(self._wind_down)
+        self._watches = [WeightWatch(server, self._config.env) for server in self._run.servers]
         if self.config.worker_timeout is None:
             self.config.worker_timeout = self._run.worst_group_seconds()
         if self.config.worker_timeout > 0:
             self._run.group_seconds = self.config.worker_timeout
-        if self.config.temperature != 1:
-            logger.warning(
-                "temperature is not 1: start vLLM with `--logprobs-mode processed_logprobs`, or its logprobs will "
-                "not be those that the trainer computes."
-            )
+
+    def _require_set_up(self) -> None:
+        if not hasattr(self, "_run"):
+            raise InputError(f"{type(self).__name__}.setup must call `await super().setup()`.")
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(KernelBenchEnv, name)
 
     async def setup_wandb(self) -> None:
+        self._require_set_up()
         logger.info("Waiting for the trainer to ask for its first batch.")
         trainer = await self._until("GET", "/wandb_info", None, lambda answer: answer["project"] is not None)
         self._run.monitor.start_wandb(trainer["project"], trainer["group"])
@@ -159,6 +222,8 @@ class KernelBenchEnv(BaseEnv):
         self._run.context.trainer_tokens = self.max_token_len - 1 if self.max_token_len > 0 else None
         self._run.fit_budget()
         self._run.train.require_any()
+        for server in self._run.servers:
+            await server.follow(under_way=self.curr_step > 0)
         logger.info("Serving groups of %d for batches of %d.", group, batch)
 
     async def get_status(self) -> None:
@@ -196,37 +261,75 @@ class KernelBenchEnv(BaseEnv):
         return self._run.draw()
 
     async def collect_trajectories(self, item: Problem) -> tuple[list[dict[str, Any]] | None, list[Problem]]:
+        """Plays one rollout, and gives a group for each turn."""
+        groups = await self._run.play(item)
+        if not (trip := _trip.get(None)) or not trip.recorded_by_caller:  # a program is calling it by itself
+            _trip.set(trip := _Trip(recorded_by_caller=False))
+            self._run.settle(groups := self._run.vetted(groups))
+        trip.played += groups
+        return [group.data for group in groups if group.data] or None, []
+
+    async def _draw(self) -> Problem:
+        while not self.backlog:
+            if item := await self.get_next_item():
+                return item
+            await asyncio.sleep(_POLL_SECONDS)
+        problem: Problem = self.backlog.pop()
+        return problem
+
+    async def _collect(self, item: Problem) -> list[Group]:
+        """A rollout's groups, as the hooks leave them. The caller settles them, unless this is cancelled."""
+        _trip.set(trip := _Trip())
+        try:
+            data, backlog = await self.collect_trajectories(item)
+            self.backlog += backlog
+            data = data and await self.postprocess_histories(data)
+        except asyncio.CancelledError:
+            with suppress(HostError):  # the folder fails every later write too, so this is not missed
+                self._run.settle([group.dropped(DropCause.CANCELLED) for group in trip.played])
+            raise
+        return self._run.vetted(reconciled(trip.played, data or None, item.id, self.config.group_size))
+
+    async def handle_env(self, item_uuid: str) -> list[dict[str, Any]] | None:
+        """Atropos's own would log a failure and go on for ever."""
         if task := asyncio.current_task():
             self._rollouts.add(task)
             task.add_done_callback(self._rollouts.discard)
+        started, item = time.time(), self.running_items[item_uuid]["item"]
         try:
-            groups = await self._run.collect(item)
-            self._run.settle([group for group in groups if not group.data])
-        except Exception as error:  # Atropos would log it and go on for ever
-            self._failure = self._failure or error
-            return None, []
-        self._groups.update({id(group.data): group for group in groups if group.data})
-        return [group.data for group in groups if group.data] or None, []
-
-    async def _send_scored_data_to_api(self, scored_data: list[dict[str, Any]]) -> None:
-        groups = [self._groups.pop(id(data)) for data in scored_data]
-        try:
-            await self._deliver(scored_data)
-        except asyncio.CancelledError:
-            groups = [group.dropped(DropCause.CANCELLED) for group in groups]
-            # Atropos takes a cancelled rollout up again only if it had not yet been collected.
-            self._run.sampler.release(groups[0].outcome.problem)
-            raise
+            groups = await self._collect(item)
+            self.running_items.pop(item_uuid, None)
+            data = [group.data for group in groups if group.data]
+            for durations in self.task_duration, self.succeeded_task_duration if data else self.failed_task_duration:
+                durations.append(time.time() - started)
+            await self._send(groups, item)
+            await self.cleanup()
         except Exception as error:
-            groups = [group.dropped(DropCause.SEND_FAILED) for group in groups]
+            self._failure = self._failure or error
+            return None
+        return data or None
+
+    async def _send(self, groups: list[Group], item: Problem) -> None:
+        lost: DropCause | None = DropCause.SEND_FAILED
+        try:
+            await self.handle_send_to_api([group.data for group in groups if group.data], item)
+            lost = lost if _trip.get().unsent else None
+        except asyncio.CancelledError:
+            lost = DropCause.CANCELLED
+            # Atropos takes a cancelled rollout up again only if it had not yet been collected.
+            self._run.sampler.release(item.id)
+            raise
+        finally:
+            self._run.settle([group.dropped(lost) if lost and group.data else group for group in groups])
+
+    async def _send_scored_data_to_api(self, scored_data: list[dict[str, Any]] | dict[str, Any]) -> None:
+        try:
+            await self._deliver(scored_data if isinstance(scored_data, list) else [scored_data])
+        except Exception as error:
+            _trip.get(_Trip()).unsent = True
             if isinstance(error, API_ERRORS):
                 logger.warning("The Atropos API did not take a group: %s", without_credentials(str(error)))
             else:
-                self._failure = self._failure or error
-        finally:
-            try:
-                self._run.settle(groups)
-            except HostError as error:
                 self._failure = self._failure or error
 
     async def _deliver(self, scored_data: list[dict[str, Any]]) -> None:
@@ -246,10 +349,23 @@ class KernelBenchEnv(BaseEnv):
         before, every = self.curr_step, self.config.steps_per_eval
         self._run.step = self._run.progress.done = self.status_dict["current_step"]
         await super().env_step_checks()
+        if self._trainer_ended:
+            self.config.total_steps = -1  # which ends Atropos's loop
+        elif self.curr_step != before and (self._watching is None or self._watching.done()):
+            self._watching = asyncio.create_task(self._watch_weights(self.curr_step))
         # Atropos compares remainders, so it misses an interval of 1, and any jump of a whole interval.
         due = every > 0 and self.curr_step // every > before // every
         if due and (self.eval_runner is None or self.eval_runner.done()):
             self.eval_runner = asyncio.create_task(self.evaluate())
+
+    async def _watch_weights(self, step: int) -> None:
+        with suppress(KernelBenchEnvError):  # the next rollout meets it too
+            for watch in self._watches:
+                await watch.check(step)
+
+    def finish(self) -> None:
+        """The trainer has ended, so `env_manager` returns once any evaluation has."""
+        self._trainer_ended = True
 
     async def evaluate(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -262,11 +378,10 @@ class KernelBenchEnv(BaseEnv):
 
     async def wandb_log(self, wandb_metrics: dict[str, float] | None = None) -> None:
         self.completion_lengths.clear()
-        self.task_successful.clear()
         self._run.report(self.perf_stats(wandb_metrics or {}))
 
     async def _wind_down(self) -> None:
-        tasks = {*self.workers, *self._rollouts, *([self.eval_runner] if self.eval_runner else [])}
+        tasks = {*self.workers, *self._rollouts, *filter(None, [self.eval_runner, self._watching])}
         for task in tasks:
             if not task.cancelling():  # a second cancellation would cut short the clean-up after the first
                 task.cancel()

@@ -1,15 +1,24 @@
 """Turns a verdict into a reward, by a built-in recipe or the user's own function."""
 
 import functools
+import importlib.util
+import inspect
 import math
+import os
 import pkgutil
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from kernelbench_env.errors import InputError
+from kernelbench_env.problem import Problem
+from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Status, Verdict
 
 # A weight of zero would tie two ranks, and so would one that rounds away beside the others.
@@ -23,7 +32,8 @@ class RewardSettings(BaseModel):
 
     reward: str = Field(
         "default",
-        description="The recipe: `default`, `kevin`, `roofline`, `fast_p`, or your own function as `module:function`.",
+        description="The recipe: `default`, `kevin`, `roofline`, `fast_p`, "
+        "or your own function, as `file.py:function` or `module:function`.",
     )
     partial_credit: bool = Field(True, description="Under `default` and `roofline`, pay for attempts that fail.")
     length_penalty: float = Field(
@@ -57,35 +67,53 @@ class RewardSettings(BaseModel):
     def _recipe_name(cls, name: str) -> str:
         """Only the form is checked, since reading a run's stored settings must not import what they name."""
         name = name.strip()
-        if name.lower() in _RECIPES:
+        if name.lower() in RECIPES:
             return name.lower()
-        if not re.fullmatch(r"\w+(\.\w+)*[:.]\w+(\.\w+)*", name):
-            raise ValueError(f"expected {', '.join(_RECIPES)}, or an import path such as my_rewards:shaped")
+        if not re.fullmatch(r"(\w+(\.\w+)*[:.]|.+\.py:)\w+(\.\w+)*", name):
+            raise ValueError(f"expected {', '.join(RECIPES)}, or a function such as my_rewards.py:shaped")
         return name
 
 
-def reward(verdict: Verdict, settings: RewardSettings, length_share: float = 0.0) -> float | None:
+@dataclass(frozen=True)
+class RewardContext:
+    """The second argument of a reward function that asks for one."""
+
+    problem: Problem
+    completion: str
+    """The model's whole reply, reasoning included."""
+    turn: int = 1
+
+    @functools.cached_property
+    def code(self) -> str | None:
+        """The Python that was scored, or None if the reply has none."""
+        return extract_code(self.completion)
+
+
+async def reward(
+    verdict: Verdict, settings: RewardSettings, context: RewardContext, length_share: float = 0.0
+) -> float | None:
     """None for `unscored`, which is not the model's doing. `length_share` is the part of the token limit used."""
     if verdict.status is Status.UNSCORED:
         return None
-    return recipe(settings.reward)(verdict, settings) - settings.length_penalty * min(1, length_share)
+    own = own_function(settings.reward)
+    earned = await own(verdict, context) if own else RECIPES[settings.reward](verdict, settings)
+    return earned - settings.length_penalty * min(1, length_share)
 
 
 @functools.cache
-def recipe(name: str) -> Callable[[Verdict, RewardSettings], float]:
-    """Raises InputError for a function that cannot be imported, so call it before the work begins."""
-    if name in _RECIPES:
-        return _RECIPES[name]
-    try:
-        function = pkgutil.resolve_name(name)
-    except Exception as error:  # importing runs the user's code
-        raise InputError(f"env.reward: cannot import {name}: {error!r}. Is its folder on $PYTHONPATH?") from None
+def own_function(name: str) -> Callable[[Verdict, RewardContext], Awaitable[float]] | None:
+    """None for a built-in recipe. Raises InputError if it cannot be imported, so call it before the work begins."""
+    if name in RECIPES:
+        return None
+    function = _imported(name)
     if not callable(function):
         raise InputError(f"env.reward: {name} is not a function.")
+    call = _caller(name, function)
 
-    def checked(verdict: Verdict, settings: RewardSettings) -> float:
+    async def checked(verdict: Verdict, context: RewardContext) -> float:
         try:
-            value = function(verdict)
+            value = call(verdict, context)
+            value = await value if inspect.isawaitable(value) else value
         except Exception as error:
             raise InputError(f"env.reward: {name} raised {error!r} on a `{verdict.status}` verdict.") from error
         if not isinstance(value, Real) or not math.isfinite(value):  # one NaN loses the trainer's whole batch
@@ -95,6 +123,48 @@ def recipe(name: str) -> Callable[[Verdict, RewardSettings], float]:
         return float(value)
 
     return checked
+
+
+def _imported(name: str) -> Any:
+    where, _, attribute = name.rpartition(":")
+    path = Path(os.path.expanduser(where)).absolute()
+    from_file = where.endswith(".py") and path.is_file()
+    try:
+        if from_file:
+            where = f"_kernelbench_reward_{hash(path) & 0xFFFFFFFF:x}"
+            spec = importlib.util.spec_from_file_location(where, path)
+            assert spec and spec.loader
+            sys.path.append(str(path.parent))  # for the modules beside it
+            sys.modules[where] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[where])
+        return pkgutil.resolve_name(f"{where}:{attribute}" if from_file else name)
+    except Exception as error:  # importing runs the user's code
+        if where.endswith(".py"):
+            raise InputError(f"env.reward: there is no file {path}.") from None
+        hint = "" if from_file else " Is its folder on $PYTHONPATH? A file can be named as file.py:function."
+        raise InputError(f"env.reward: cannot import {name}: {error!r}.{hint}") from None
+
+
+def _caller(name: str, function: Callable[..., Any]) -> Callable[[Verdict, RewardContext], Any]:
+    """An optional parameter under any name but `context`, such as `cap=3`, keeps its default."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some built-in callables have none
+        return lambda verdict, context: function(verdict)
+
+    def accepts(*arguments: object, **keywords: object) -> bool:
+        try:
+            return bool(signature.bind(*arguments, **keywords))
+        except TypeError:
+            return False
+
+    if "context" in signature.parameters and accepts(None, context=None):
+        return lambda verdict, context: function(verdict, context=context)
+    if accepts(None):
+        return lambda verdict, context: function(verdict)
+    if accepts(None, None):
+        return function
+    raise InputError(f"env.reward: {name} must take (verdict) or (verdict, context), not {signature}.")
 
 
 def _default(verdict: Verdict, settings: RewardSettings) -> float:
@@ -115,7 +185,7 @@ def _fast_p(verdict: Verdict, settings: RewardSettings) -> float:
     return float((verdict.speedup or 0) > settings.fast_p_threshold)
 
 
-_RECIPES = {"default": _default, "kevin": _kevin, "roofline": _roofline, "fast_p": _fast_p}
+RECIPES = {"default": _default, "kevin": _kevin, "roofline": _roofline, "fast_p": _fast_p}
 
 
 def _ladder(verdict: Verdict, settings: RewardSettings, speed: float) -> float:

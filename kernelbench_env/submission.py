@@ -35,7 +35,9 @@ _STRING_OR_COMMENT = re.compile(
     r"|(?P<short>[\"'])(?:[^\\\"'\n]++|\\.?|(?!(?P=short))[\"'])*+(?P=short)?",
     re.DOTALL,
 )
-_MODEL_NEW = re.compile(r"^[ \t]*+(?:class[ \t]++ModelNew[ \t]*+(?:[(:\[]|$)|ModelNew[ \t]*+=)", re.MULTILINE)
+_MODEL_NEW = re.compile(
+    r"^[ \t]*+(?:class[ \t]++ModelNew[ \t]*+(?:[(\[]|:(?![ \t]*+public\b)|$)|ModelNew[ \t]*+=)", re.MULTILINE
+)
 _FIRST_STATEMENT = re.compile(
     r"^(?:import [\w.]++(?:$|[,;]| as | ++#)|from [\w.]++ import |class \w++[(:]|def \w++\(|@\w|\w++ = )", re.MULTILINE
 )
@@ -46,6 +48,10 @@ _PYTHON_LINE = re.compile(
     r"|assert|del|global|raise|pass)\b"
     r"|[^\W\d]\w*+(?:\.\w++)*+(?:[(\[]| *+(?:$|[-+*/|&%@<>^]{0,2}=|[,:][^=]*+=))"
 )
+
+_OTHER_CLASS = re.compile(r"^[ \t]*+class[ \t]++(\w{1,80}+)[ \t]*+\([\w. ]{0,40}(?:Module|Model)\b", re.MULTILINE)
+_NATIVE = re.compile(r"^[ \t]*+#[ \t]*+include\b|\b__global__\b|\b(?:torch|at)::Tensor\b", re.MULTILINE)
+_PYTHON = re.compile(r"^[ \t]*+(?:import \w|from [\w.]++ import |def \w++\()", re.MULTILINE)
 
 _NAME_USED = re.compile(r"(?<![\w.])[^\W\d]\w*+(?!=[^=])")
 _BINDING = (
@@ -107,6 +113,29 @@ def extract_code(completion: str) -> str | None:
         return None
     chosen = next((index for index in reversed(versions) if _is_finished(blocks[index])), versions[-1])
     return _with_missing_parts(blocks, chosen)
+
+
+def why_no_code(completion: str) -> str:
+    """For a completion in which `extract_code` finds nothing: the slip, in words for the model."""
+    text = completion.replace("\r\n", "\n").replace("\r", "\n")
+    answer = strip_reasoning(text)
+    tags = list(_REASONING_TAG.finditer(text))
+    unfinished = bool(tags and tags[-1]["open"]) and not _is_quoted(text, tags[-1].start())
+    if _MODEL_NEW.search(text) and not _MODEL_NEW.search(answer):
+        where = "reasoning that never ends" if unfinished else "the reasoning"
+        return f"ModelNew is only inside {where}, which is not graded. End the reasoning, then give the code."
+    if unfinished and not answer.strip():
+        return "The reasoning never ends, so there is no answer. End it sooner, then give the code."
+    if classes := _OTHER_CLASS.findall(answer):
+        return f"The class is named {classes[-1]}. It must be named ModelNew."
+    if _PYTHON.search(answer):
+        return "The code has no class ModelNew. Add one: a torch.nn.Module whose forward calls your kernel."
+    if _NATIVE.search(answer):
+        return (
+            "The answer is C++ without Python. Put that source in a string in a Python file, build it with "
+            "torch.utils.cpp_extension.load_inline, and call it from a class ModelNew."
+        )
+    return "The answer has no code that defines ModelNew."
 
 
 def _is_quoted(text: str, position: int) -> bool:

@@ -19,6 +19,12 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Unlike `asyncio.run`, it leaves the caller's current event loop as it was."""
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(coroutine)
+
+
 class SharedCalls(Generic[T]):
     """Callers with one key share one task, which is cancelled when the last of them leaves. Recent results are kept."""
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from solutions import read_solutions
 
+from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.problems import DEFAULT_DATASET
-from kernelbench_env.rollout.tokenizer import byte_tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.atropos import AtroposApi

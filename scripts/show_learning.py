@@ -20,7 +20,7 @@ import numpy as np
 from kernelbench_env.env import KernelBenchEnv
 from kernelbench_env.errors import KernelBenchEnvError
 from kernelbench_env.examples import example_answers
-from kernelbench_env.rollout.tokenizer import byte_tokenizer
+from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.settings import EnvSettings, ServerSettings, load_config, split_flags
 from tests.support.atropos import AtroposApi
 from tests.support.inference import Generated, LoopbackServer

@@ -7,7 +7,7 @@ import pytest
 
 from kernelbench_env import cli, scorers
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.rollout.tokenizer import byte_tokenizer
+from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.scorers.devices import visible_gpus
 from tests.support.atropos import AtroposApi

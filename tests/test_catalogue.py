@@ -11,7 +11,7 @@ import pytest
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
-from kernelbench_env.rewards import RewardSettings, reward
+from kernelbench_env.rewards import RECIPES, RewardSettings
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status, Verdict
 
@@ -87,7 +87,7 @@ def catalogue(device, precision="tf32"):
 
 
 def paid(verdict):
-    return reward(verdict, RewardSettings())
+    return RECIPES["default"](verdict, RewardSettings())
 
 
 async def check(scorer, kernel, suffix=""):

@@ -81,6 +81,7 @@ def test_a_folder_replaces_files_one_by_one(tmp_path):
         ("cuda.jinja", "one\n\n{% if %}", r"cuda\.jinja, line 3"),
         ("system.jinja", "{{ 1 // problem.source.count('?') }}", r"system\.jinja, line 1: .*zero"),
         ("task.jinja", "{% include 'gone.jinja' %}", r"no gone\.jinja"),
+        ("feedback.jinja", "{{ verdict.speedup * 2 }}", r"feedback\.jinja, line 1"),
         ("task.jinja", " ", "renders as nothing"),
         ("taks.jinja", "Go.", r"replaces nothing.*task\.jinja"),
     ],

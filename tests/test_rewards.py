@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from kernelbench_env import rewards as module
 from kernelbench_env.errors import InputError
-from kernelbench_env.rewards import RewardSettings, reward
+from kernelbench_env.problem import Problem
+from kernelbench_env.rewards import RewardContext, RewardSettings
+from kernelbench_env.tasks import run_blocking
 from kernelbench_env.verdict import Status, Verdict
 
 DOCS = (Path(__file__).parents[1] / "docs/rewards.md").read_text()
@@ -18,6 +21,12 @@ CASES = {
     "launched": [{"launched": True}, {"launched": True, "own_work": 0.01}],
     "launched, took over no work": [{"launched": True, "own_work": 0.0}],
 }
+CODE = "class ModelNew: ...\n"
+CONTEXT = RewardContext(Problem(id="1/19", name="ReLU", source=""), f"Here:\n```python\n{CODE}```", turn=2)
+
+
+def reward(verdict, settings, length_share=0):
+    return run_blocking(module.reward(verdict, settings, CONTEXT, length_share))
 
 
 def correct(speedup):
@@ -107,6 +116,11 @@ def own_rewards(tmp_path, monkeypatch):
         "nan = lambda v: float('nan')",
         "nothing = lambda v: None",
         "seven = 7",
+        "three = lambda v, a, b: 0",
+        "capped = lambda v, cap=1.25: min(v.speedup, cap)",
+        "by_place = lambda v, about: about.turn + len(about.code)",
+        "by_name = lambda v, scale=1, *, context=None: scale * len(context.problem.id)",
+        "async def later(v, context): return len(context.completion)",
     ]
     (tmp_path / "own_rewards.py").write_text("\n".join(lines))
     monkeypatch.syspath_prepend(tmp_path)
@@ -118,10 +132,21 @@ def test_a_function_is_found_by_import_path(own_rewards, path):
 
 
 @pytest.mark.parametrize(
+    ("name", "expected"), [("capped", 1.25), ("by_place", 2 + len(CODE)), ("by_name", 4), ("later", len(CODE) + 19)]
+)
+def test_a_function_in_a_file_gets_the_context_if_it_asks(own_rewards, tmp_path, name, expected):
+    (tmp_path / "a folder").mkdir()
+    (tmp_path / "a folder/beside.py").write_text("from own_rewards import *")
+    (tmp_path / "a folder/my-reward.py").write_text("from beside import *", encoding="utf-8-sig")
+    assert reward(correct(1.5), RewardSettings(reward=f"{tmp_path}/a folder/my-reward.py:{name}")) == expected
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [
         ("missing", "cannot import"),
         ("seven", "not a function"),
+        ("three", r"must take \(verdict\) or"),
         ("double", "raised TypeError"),
         ("nan", "not a finite number"),
         ("nothing", "not a finite number"),

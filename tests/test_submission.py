@@ -1,6 +1,6 @@
 import pytest
 
-from kernelbench_env.submission import extract_code, strip_reasoning
+from kernelbench_env.submission import extract_code, strip_reasoning, why_no_code
 
 KERNEL = '''import torch
 from torch.utils.cpp_extension import load_inline
@@ -122,6 +122,25 @@ def test_a_corrected_class_keeps_the_kernel_before_it():
 )
 def test_an_answer_without_a_definition_has_no_code(answer):
     assert extract_code(answer) is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "slip"),
+    [
+        (f"<think>Maybe:\n```python\n{SOLUTION}```\nBut wait", "only inside reasoning that never ends"),
+        (f"<think>\n{SOLUTION}</think>That is all.", "only inside the reasoning"),
+        ("<think>Let me see", "reasoning never ends"),
+        (f"```python\n{SOLUTION.replace('ModelNew', 'FastModel')}```", "named FastModel. It must be named ModelNew"),
+        (SOLUTION.replace("ModelNew", "Model").replace("\n", "\r\n"), "named Model."),
+        (KERNEL, "no class ModelNew"),
+        ("```cuda\n__global__ void relu(float* x) {}\n```", "C++ without Python"),
+        ("```cpp\n#include <torch/torch.h>\nclass ModelNew : public torch::nn::Module {};\n```", "C++ without Python"),
+        ("I cannot do that.", "no code that defines ModelNew"),
+    ],
+)
+def test_a_slip_is_named(answer, slip):
+    assert extract_code(answer) is None
+    assert slip in why_no_code(answer)
 
 
 def test_nothing_is_executed(tmp_path):

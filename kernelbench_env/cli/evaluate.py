@@ -17,7 +17,7 @@ from kernelbench_env.verdict import Status
 async def run(args: Namespace, config: Config) -> int:
     from kernelbench_env.cli.reported import reported_run
 
-    async with reported_run(config, "evaluate") as current:
+    async with reported_run(args, config) as (current, _):
         earlier = current.folder.evaluated()
         current.progress = Progress("problems", len({s.problem for s in earlier}), len(current.held_out.problems))
         evaluation = await current.evaluate(earlier, current.progress)

@@ -56,7 +56,11 @@ def _rows(run: "Run") -> dict[str, Text]:
     if seconds := progress.seconds_left():
         done += f", {timedelta(seconds=round(seconds))} left"
 
-    pace = [f"{run.monitor.statuses.total()}", f"{run.monitor.verdicts_per_minute():.1f} a minute"]
+    policy = run.policy
+    sampling = (
+        f"{policy.model}, {policy.requests} requests in flight, {run.monitor.tokens.per_second():.0f} tokens a second"
+    )
+    pace = [f"{run.monitor.statuses.total()}", f"{60 * run.monitor.verdicts.per_second():.1f} a minute"]
     if "in_flight" in metrics:
         pace.append(f"{metrics['in_flight']:.0f} in flight")
     if "device_busy_share" in metrics:
@@ -69,6 +73,7 @@ def _rows(run: "Run") -> dict[str, Text]:
     share = groups.get("no_signal_share")
     rows = {
         "Progress": Text(done),
+        "Sampling": Text(printable(sampling) if policy.model else ""),
         "Verdicts": Text(", ".join(pace)),
         "Statuses": Text(", ").join(statuses),
         "Groups": Text("" if share is None else f"{groups['kept']} kept, {share:.0%} without signal"),

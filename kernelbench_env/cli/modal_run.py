@@ -13,15 +13,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kernelbench_env.cli import refuse_unknown, scorer, status_of
+from kernelbench_env.cli.terminal import start_logging
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
-from kernelbench_env.rewards import reward
+from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.scorers.modal import deployment
 from kernelbench_env.scorers.modal.jobs import ModalJob, pack, run_folder
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config, load_config, split_flags
 from kernelbench_env.settings.server import DEFAULT_URL
+from kernelbench_env.tasks import run_blocking
 from kernelbench_env.verdict import Status, Verdict
 
 
@@ -35,6 +37,7 @@ def clear_errors() -> Iterator[None]:
 
 def in_container(work: Callable[..., int], *arguments: object) -> int:
     """A status in place of an exception, which Modal would answer by running the job again."""
+    start_logging()
     try:
         return work(*arguments)
     except KernelBenchEnvError as error:
@@ -72,7 +75,8 @@ def score(
     if "error" in result:
         raise HostError(result["error"])
     verdict = Verdict.model_validate_json(result["verdict"])
-    print(json.dumps({"answer": answer, **verdict.model_dump(mode="json"), "reward": reward(verdict, env)}))
+    earned = run_blocking(reward(verdict, env, RewardContext(loaded, completion)))
+    print(json.dumps({"answer": answer, **verdict.model_dump(mode="json"), "reward": earned}))
     if "trace" in result:
         path = f"profiles/{_new_name(Path(answer).stem)}.json.gz"
         keep(path, result["trace"])
@@ -96,11 +100,13 @@ def plan_job(
     nsys: bool = False,
 ) -> ModalJob:
     """`scoring_gpus` of None leaves the scoring to the deployed workers."""
-    if not command.strip():
-        raise InputError("--command is empty.")
+    gpus, arguments = deployment.gpu_count(gpu), words(environment)
+    if (arguments[:1] == ["train"]) == bool(command.strip()):
+        raise InputError(
+            'Expected either your own trainer as --command, or --environment "train ..." for the bundled one.'
+        )
     name = name or _new_name("job")  # chosen here, so that a preempted job comes back to the same folder
     run_folder(Path(), name)
-    gpus, arguments = deployment.gpu_count(gpu), words(environment)
     beside: dict[str, Any] = {}
     if arguments:
         if scoring_gpus is None:
@@ -114,9 +120,13 @@ def plan_job(
 
 
 def _environment(arguments: list[str], files: Path) -> dict[str, Any]:
-    if arguments[0] not in ("serve", "scorer"):
-        raise InputError("--environment: expected `serve ...` for an Atropos trainer, or `scorer ...` for any other.")
-    config = _config(arguments[1:], files, only_settings=arguments[0] == "serve")
+    if arguments[0] not in ("train", "serve", "scorer"):
+        raise InputError(
+            "--environment: expected `train ...`, `serve ...` for your Atropos trainer, or `scorer ...` for another."
+        )
+    config = _config(arguments[1:], files, only_settings=arguments[0] != "scorer")
+    if arguments[0] == "train":
+        return {"environment": arguments}
     if arguments[0] == "scorer":
         port = _parse(split_flags(arguments[1:])[1], only_settings=False).port
         return {"environment": arguments, "after": [f"http://127.0.0.1:{port}/health"]}

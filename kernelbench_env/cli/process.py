@@ -25,8 +25,8 @@ async def run(args: Namespace, config: Config) -> int:
         shown.extend(sample for group in groups for sample in group.samples)
         del shown[_ROWS:]
 
-    async with reported_run(config, "process") as current:
-        await collect_groups(current, on_kept)
+    async with reported_run(args, config) as (current, hooks):
+        await collect_groups(current, on_kept, hooks)
 
     total = current.monitor.total
     label = "{0.problem}, turn {0.turn}" if config.env.max_turns > 1 else "{0.problem}"

@@ -11,7 +11,7 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
-from kernelbench_env.rewards import recipe, reward
+from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
 from kernelbench_env.tasks import run_all
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 async def run(args: Namespace, config: Config) -> int:
-    recipe(config.env.reward)
+    own_function(config.env.reward)
     completions = [read_text(Path(answer)) for answer in args.answers]
     problem = load_problem(args.problem, config.env.dataset)
     async with scorers.open_scorer(config.env.scoring()) as scorer:
@@ -36,7 +36,9 @@ async def run(args: Namespace, config: Config) -> int:
         if config.env.protocol == "strict" and any(verdict.status is Status.CORRECT for verdict in verdicts):
             await _warn_if_unfit(scorer, problem)
 
-    rows = [(answer, v, reward(v, config.env)) for answer, v in zip(args.answers, verdicts, strict=True)]
+    contexts = [RewardContext(problem, completion) for completion in completions]
+    rewards = await run_all(reward(v, config.env, context) for v, context in zip(verdicts, contexts, strict=True))
+    rows = list(zip(args.answers, verdicts, rewards, strict=True))
     if args.json:
         for answer, verdict, value in rows:
             print(json.dumps({"answer": answer, **verdict.model_dump(mode="json"), "reward": value}), flush=True)

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Coroutine
 from typing import Any
 
+from kernelbench_env.tasks import run_blocking
+
 logger = logging.getLogger(__name__)
 
 
@@ -33,6 +35,4 @@ def run_until_signal(command: Coroutine[Any, Any, int]) -> int:
                 raise
             return 128 + received[0]
 
-    # With a factory, the caller's current event loop is left as it was.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(supervise())
+    return run_blocking(supervise())

@@ -4,7 +4,8 @@ import logging
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -12,13 +13,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kernelbench_env.runs.figures import figure
-from kernelbench_env.settings.loading import SECTIONS
+from kernelbench_env.settings.loading import SECTIONS, Sections
 from kernelbench_env.verdict import Status, Verdict
 
 stderr = Console(stderr=True)
 
 STATUS_STYLES = {Status.CORRECT: "green", Status.CHEATED: "bold red", Status.UNSCORED: "yellow"}
 _PIPED_WIDTH = 160
+_COMMON_SETTINGS = (
+    *("openai.model_name", "openai.base_url", "env.problems", "env.language", "env.devices", "env.run_dir"),
+    *("env.total_steps", "env.group_size", "env.max_token_length", "env.max_turns", "env.thinking_mode", "env.reward"),
+)
 
 
 def printable(text: str) -> str:
@@ -29,7 +34,7 @@ class _Handler(logging.Handler):
     """Writes through the live view's console, so that lines appear above the view."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        style = "yellow" if record.levelno >= logging.WARNING else ""
+        style = "bold red" if record.levelno >= logging.ERROR else "yellow" if record.levelno >= logging.WARNING else ""
         level = f"{record.levelname.lower()}: " if style else ""
         clock = logging.Formatter().formatTime(record, "%H:%M:%S ")
         stderr.print(Text.assemble((clock, "dim"), (level + printable(self.format(record)), style)), soft_wrap=True)
@@ -40,6 +45,21 @@ def start_logging() -> None:
     if not any(isinstance(handler, _Handler) for handler in root.handlers):
         root.addHandler(_Handler())
     logging.getLogger("kernelbench_env").setLevel(logging.INFO)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Appends the log to a file as well, with the error that ends the block."""
+    with closing(logging.FileHandler(path, encoding="utf-8", errors="replace")) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logging.getLogger().addHandler(handler)
+        try:
+            yield
+        except Exception as error:
+            handler.handle(logging.makeLogRecord({"msg": error, "levelname": "ERROR"}))
+            raise
+        finally:
+            logging.getLogger().removeHandler(handler)
 
 
 @contextmanager
@@ -80,11 +100,29 @@ def verdict_table(heading: str, rows: Iterable[tuple[str, Verdict, float | None]
     return table
 
 
-def settings_help() -> str:
-    lines = ["settings:"]
-    for section, model in SECTIONS.items():
-        for name, field in sorted(model.model_fields.items()):
-            default = "" if field.default is None or field.default_factory else f" (default: {field.default})"
-            lines.append(f"  --{section}.{name}{default}")
+def settings_help(sections: Sections, command: str) -> str:
+    fields = {
+        f"{section}.{name}": field
+        for section, model in sections.items()
+        for name, field in sorted(model.model_fields.items())
+        if section != "train" or command == "train"
+    }
+    parts = {
+        "settings that most runs need": list(_COMMON_SETTINGS),
+        "this environment's own": [
+            f"env.{n}" for n in sections["env"].model_fields if n not in SECTIONS["env"].model_fields
+        ],
+        "what train starts": [key for key in fields if key.startswith("train.")],
+    }
+    parts["other settings"] = [key for key in fields if not any(key in keys for keys in parts.values())]
+    lines = []
+    for heading, keys in parts.items():
+        lines += ["", f"{heading}:"] if keys else []
+        for key in keys:
+            field = fields[key]
+            lines.append(
+                f"  --{key}"
+                + ("" if field.default is None or field.default_factory else f" (default: {field.default})")
+            )
             lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+    return "\n".join(lines[1:])

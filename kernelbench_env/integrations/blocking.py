@@ -49,8 +49,8 @@ class BlockingGrader:
     def messages(self, problem: Problem | str) -> list[Message]:
         return self._opened()[1].messages(problem)
 
-    def grade(self, problem: Problem | str, completion: str, tokens: int = 0) -> Grade:
-        return self._call(lambda grader: grader.grade(problem, completion, tokens))
+    def grade(self, problem: Problem | str, completion: str, tokens: int = 0, *, turn: int = 1) -> Grade:
+        return self._call(lambda grader: grader.grade(problem, completion, tokens, turn=turn))
 
     def grade_group(
         self, problem: Problem | str, completions: Sequence[str], tokens: Sequence[int] | None = None

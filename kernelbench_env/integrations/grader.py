@@ -12,7 +12,7 @@ from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import Split, load_problem, load_problems, split_problems
-from kernelbench_env.rewards import recipe, reward
+from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.rollout.credit import tie_speeds
 from kernelbench_env.rollout.pool import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
@@ -33,7 +33,7 @@ class Grader:
     """Made by `open_grader`, or directly over a scorer that has been entered. A problem may be given by its id."""
 
     def __init__(self, scorer: scorers.Scorer, settings: EnvSettings) -> None:
-        recipe(settings.reward)
+        own_function(settings.reward)
         self.settings = settings
         self._scorer = scorer
         self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts)
@@ -68,9 +68,11 @@ class Grader:
         """The chat messages that ask for a kernel."""
         return self._prompts.messages(self._find(problem))
 
-    async def grade(self, problem: Problem | str, completion: str, tokens: int = 0) -> Grade:
+    async def grade(self, problem: Problem | str, completion: str, tokens: int = 0, *, turn: int = 1) -> Grade:
         """Scores any problem, audited or not. `tokens` is the completion's length, for the length penalty."""
-        return self._graded(await self._score(self._find(problem), completion), tokens)
+        context = RewardContext(self._find(problem), completion, turn)
+        verdict = await self._score(context.problem, completion)
+        return Grade(verdict, await self._reward(verdict, context, tokens))
 
     async def grade_group(
         self, problem: Problem | str, completions: Sequence[str], tokens: Sequence[int] | None = None
@@ -85,17 +87,19 @@ class Grader:
         verdicts = await run_all(self._score(problem, completion) for completion in completions)
         tied = tie_speeds(verdicts, self.settings.tie_errors)
         lengths = tokens or [0] * len(verdicts)
-        return [Grade(v, self._graded(t, n).reward) for v, t, n in zip(verdicts, tied, lengths, strict=True)]
+        contexts = [RewardContext(problem, completion) for completion in completions]
+        rewards = await run_all(map(self._reward, tied, contexts, lengths))
+        return list(map(Grade, verdicts, rewards))
 
     async def _score(self, problem: Problem, completion: str) -> Verdict:
         if not isinstance(completion, str):
             raise InputError(f"Expected a completion's text, got {type(completion).__name__}.")
         return await self._scorer.score(problem, completion)
 
-    def _graded(self, verdict: Verdict, tokens: int) -> Grade:
+    async def _reward(self, verdict: Verdict, context: RewardContext, tokens: int) -> float | None:
         share = tokens / self.settings.max_token_length
         ignored = self.settings.ignore_cut_off and share >= 1
-        return Grade(verdict, None if ignored else reward(verdict, self.settings, share))
+        return None if ignored else await reward(verdict, self.settings, context, share)
 
     def _find(self, problem: Problem | str) -> Problem:
         if isinstance(problem, Problem):
@@ -121,6 +125,6 @@ def read_settings(config: str | Path | None, changes: dict[str, Any]) -> EnvSett
 async def open_grader(config: str | Path | None = None, **settings: Any) -> AsyncIterator[Grader]:
     """`config` is a YAML file or a shipped config's name, and each keyword is one of the `env:` keys."""
     env = read_settings(config, settings)
-    recipe(env.reward)
+    own_function(env.reward)
     async with scorers.open_scorer(env.scoring()) as scorer:
         yield Grader(scorer, env)

@@ -16,7 +16,7 @@ from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
-from kernelbench_env.rollout.feedback import next_conversation
+from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.runs.records import Message
 from kernelbench_env.scorers import Scorer, extras
 from kernelbench_env.settings import Config
@@ -98,9 +98,11 @@ class KernelEnvironment(Environment):
         settings, problem = self._grader.settings, self._problem
         if problem is None or self._state.step_count >= settings.max_turns:
             raise InputError(f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws.")
-        grade = await self._grader.grade(problem, action.completion, action.tokens)
+        grade = await self._grader.grade(problem, action.completion, action.tokens, turn=self._state.step_count + 1)
         cut_off = action.tokens >= settings.max_token_length
-        self._messages = next_conversation(self._messages, action.completion, grade.verdict, cut_off)
+        self._messages = next_conversation(
+            self._messages, action.completion, grade.verdict, cut_off, prompts=settings.prompts
+        )
         self._state.step_count += 1
         done = self._state.step_count >= settings.max_turns
         return KernelObservation(

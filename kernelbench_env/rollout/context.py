@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from kernelbench_env.inference.policy import Completion, Prompt
+from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.problem import Problem
-from kernelbench_env.rollout.feedback import next_conversation
-from kernelbench_env.rollout.policy import Completion, Prompt
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.rollout.tokenizer import ChatTokenizer
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Verdict
 
@@ -42,7 +41,8 @@ class Context:
         """The prompt after `last`, or None where the episode ends. The oldest turns make way for a full completion."""
         if last.turn >= self.settings.max_turns:
             return None
-        history = next_conversation(last.messages[len(first.messages) :], completion.text, verdict, completion.cut_off)
+        earlier = last.messages[len(first.messages) :]
+        history = self.prompts.following(earlier, completion.text, verdict, completion.cut_off)
         for start in range(0, len(history), 2):
             prompt = self.tokenizer.prompt(first.problem_id, first.messages + history[start:])
             if self.budget(prompt) == self.settings.max_token_length:

@@ -4,15 +4,16 @@ Episodes share their first request and then go at their own pace, so a slow buil
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelbench_env.errors import HostError
+from kernelbench_env.inference.policy import Completion, Policy, Prompt, Sampling, SamplingError
 from kernelbench_env.problem import Problem
-from kernelbench_env.rewards import reward
+from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.groups import Attempt
-from kernelbench_env.rollout.policy import Completion, Policy, Prompt, Sampling, SamplingError
+from kernelbench_env.runs.folder import RunFolder
+from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
@@ -33,6 +34,7 @@ class Rollout:
     step: int
     episodes: int
     temperature: float
+    model: str | None = None
 
 
 @dataclass
@@ -41,13 +43,14 @@ class Player:
     context: Context
     policy: Policy
     scorer: Scorer
-    record: Callable[[Sample], None]
+    folder: RunFolder
+    monitor: Monitor
     _refusals: int = 0
 
     async def play(self, rollout: Rollout) -> list[list[Attempt]]:
         """Each episode's turns. Raises SamplingError if the server refuses any of them."""
         first = replace(self.context.first(rollout.problem), episode=rollout.draw * rollout.episodes)
-        completions = await self._sample(first, rollout.episodes, rollout.temperature)
+        completions = await self._sample(first, rollout.episodes, rollout)
         return await run_all(self._episode(rollout, n, first, completion) for n, completion in enumerate(completions))
 
     async def _episode(self, rollout: Rollout, episode: int, first: Prompt, completion: Completion) -> list[Attempt]:
@@ -56,12 +59,14 @@ class Player:
         while True:
             verdict = redacted(await self.scorer.score(problem, completion.text), self.config)
             following = self.context.following(first, prompt, completion, verdict)
+            context = RewardContext(problem, completion.text, prompt.turn)
             sample = Sample(
                 rollout=rollout.id,
                 turn=prompt.turn,
                 episode=episode,
                 phase=rollout.phase,
                 step=rollout.step,
+                model=completion.model or None,
                 problem=problem.id,
                 problem_name=problem.name,
                 problem_digest=problem.digest,
@@ -73,17 +78,19 @@ class Player:
                 cut_off=completion.cut_off,
                 final=following is None,
                 verdict=verdict,
-                reward=reward(verdict, env, len(completion.tokens) / env.max_token_length),
+                reward=await reward(verdict, env, context, len(completion.tokens) / env.max_token_length),
             )
-            self.record(sample)
-            attempts.append(Attempt(prompt, completion, sample))
+            self.folder.add_sample(sample)
+            self.monitor.add_sample(sample)
+            attempts.append(Attempt(prompt, completion, sample, context))
             if following is None:
                 return attempts
             prompt = following
-            [completion] = await self._sample(prompt, 1, rollout.temperature)
+            [completion] = await self._sample(prompt, 1, rollout)
 
-    async def _sample(self, prompt: Prompt, count: int, temperature: float) -> list[Completion]:
-        sampling = Sampling(self.context.budget(prompt), temperature, self.config.env.top_p)
+    async def _sample(self, prompt: Prompt, count: int, rollout: Rollout) -> list[Completion]:
+        env = self.config.env
+        sampling = Sampling(self.context.budget(prompt), rollout.temperature, env.top_p, env.top_k, rollout.model)
         try:
             completions = await self.policy.sample(prompt, count, sampling)
         except SamplingError as error:
@@ -93,4 +100,5 @@ class Player:
                 raise HostError(f"The inference server failed {self._refusals} groups in a row: {error}") from None
             raise
         self._refusals = 0
+        self.monitor.tokens.add(sum(len(completion.tokens) for completion in completions))
         return completions

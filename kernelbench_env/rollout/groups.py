@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelbench_env.rewards import reward
+from kernelbench_env.inference.policy import Completion, Prompt
+from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.rollout.credit import credits, tie_speeds
-from kernelbench_env.rollout.policy import Completion, Prompt
 from kernelbench_env.runs.records import DropCause, Outcome, Sample
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.verdict import Status
+from kernelbench_env.tasks import run_all
+from kernelbench_env.verdict import Status, Verdict
 
 # What Atropos trainers expect at the positions of the prompt.
 _MASKED_TOKEN = -100
@@ -25,10 +26,7 @@ class Attempt:
     prompt: Prompt
     completion: Completion
     sample: Sample
-
-    @property
-    def length(self) -> int:
-        return self.sample.prompt_tokens + self.sample.completion_tokens
+    context: RewardContext
 
 
 @dataclass(frozen=True)
@@ -37,24 +35,38 @@ class Group:
     samples: Sequence[Sample] = ()
     data: dict[str, Any] = field(default_factory=dict)
     """In the shape of Atropos's ScoredDataGroup. Empty if the group is dropped."""
+    rows: Sequence[Attempt] = ()
+    """What each row of `data` was made from."""
 
     def dropped(self, cause: DropCause) -> "Group":
         return Group(self.outcome.model_copy(update={"dropped": cause}), self.samples)
 
+    def vetted(self, settings: EnvSettings, sequence_limit: int | None) -> "Group":
+        """Dropped if a trainer has no use for it. This comes last, since a subclass may still change the scores."""
+        if self.data and settings.ensure_scores_are_not_same and len(set(counted_scores(self.data)) - {None}) < 2:
+            return self.dropped(DropCause.NO_SIGNAL)
+        if self.data and sequence_limit and max(map(len, self.data["tokens"])) > sequence_limit:
+            return self.dropped(DropCause.TOO_LONG)
+        return self
 
-def make_groups(
-    episodes: Sequence[Sequence[Attempt]], draw: int, settings: EnvSettings, sequence_limit: int | None = None
-) -> list[Group]:
+
+def counted_scores(data: dict[str, Any]) -> list[float | None]:
+    """None for a sample that is left out of the gradient."""
+    overrides = data.get("overrides") or [{}] * len(data["scores"])
+    pairs = zip(data["scores"], overrides, strict=True)
+    return [None if override.get("set_advantage_to_zero") else score for score, override in pairs]
+
+
+async def make_groups(episodes: Sequence[Sequence[Attempt]], draw: int, settings: EnvSettings) -> list[Group]:
     turns = [[attempt for attempt in turn if attempt] for turn in itertools.zip_longest(*episodes)]
     # An episode's best may come from any turn, so that credit compares speeds across turns too.
     compared = [list(itertools.chain(*turns))] if settings.turn_credit == "best" else turns
     tied: list[list[float | None]] = [[None] * len(episode) for episode in episodes]
     for attempts in compared:
         verdicts = tie_speeds([attempt.sample.verdict for attempt in attempts], settings.tie_errors)
-        for sample, verdict in zip((attempt.sample for attempt in attempts), verdicts, strict=True):
-            if not (settings.ignore_cut_off and sample.cut_off):
-                share = sample.completion_tokens / settings.max_token_length
-                tied[sample.episode][sample.turn - 1] = reward(verdict, settings, share)
+        earned = await run_all(_tied_reward(*pair, settings) for pair in zip(attempts, verdicts, strict=True))
+        for attempt, value in zip(attempts, earned, strict=True):
+            tied[attempt.sample.episode][attempt.sample.turn - 1] = value
 
     credited = credits(tied, settings)
     groups = []
@@ -64,8 +76,17 @@ def make_groups(
         # Honest work in another turn must not pay for a cheat.
         scores = [(tied if s.verdict.status is Status.CHEATED else credited)[s.episode][turn] for s in samples]
         outcome = Outcome(rollout=samples[0].rollout, turn=turn + 1, problem=samples[0].problem, draw=draw)
-        groups.append(_group(attempts, outcome, rewards, scores, settings, sequence_limit))
+        groups.append(_group(attempts, outcome, rewards, scores, settings))
     return groups
+
+
+async def _tied_reward(attempt: Attempt, tied: Verdict, settings: EnvSettings) -> float | None:
+    sample = attempt.sample
+    if settings.ignore_cut_off and sample.cut_off:
+        return None
+    if tied == sample.verdict:  # the user's function may be slow
+        return sample.reward
+    return await reward(tied, settings, attempt.context, sample.completion_tokens / settings.max_token_length)
 
 
 def _group(
@@ -74,7 +95,6 @@ def _group(
     rewards: list[float | None],
     scores: list[float | None],
     settings: EnvSettings,
-    sequence_limit: int | None,
 ) -> Group:
     samples = [attempt.sample for attempt in attempts]
     counted = [score for score in scores if score is not None]
@@ -93,16 +113,12 @@ def _group(
             "zero_advantage": [score is None for score in scores],
         }
     )
-    if settings.ensure_scores_are_not_same and not outcome.signal:
-        return Group(outcome, samples).dropped(DropCause.NO_SIGNAL)
-    if sequence_limit and any(attempt.length > sequence_limit for attempt in attempts):
-        return Group(outcome, samples).dropped(DropCause.TOO_LONG)
 
     # The API never batches some sizes of group, such as 3 of 4, so ended episodes' places are filled.
     missing = settings.group_size - len(attempts)
-    filled = [*attempts, *[min(attempts, key=lambda attempt: attempt.length)] * missing]
+    filled = [*attempts, *[min(attempts, key=lambda a: a.sample.prompt_tokens + a.sample.completion_tokens)] * missing]
     data = _scored_data(filled, outcome.scores + [mean] * missing, outcome.zero_advantage + [True] * missing, settings)
-    return Group(outcome, samples, data)
+    return Group(outcome, samples, data, filled)
 
 
 def _scored_data(
@@ -110,6 +126,7 @@ def _scored_data(
 ) -> dict[str, Any]:
     pairs = [(attempt.prompt, attempt.completion) for attempt in attempts]
     logprobs = [[_MASKED_LOGPROB] * len(p.tokens) + c.logprobs for p, c in pairs if c.logprobs is not None]
+    top_k = {"top_k": settings.top_k} if settings.top_k else {}
     conversations = [[*p.messages, {"role": "assistant", "content": c.text}] for p, c in pairs]
     return {
         "tokens": [p.tokens + c.tokens for p, c in pairs],
@@ -118,6 +135,6 @@ def _scored_data(
         "inference_logprobs": logprobs if len(logprobs) == len(pairs) else None,
         "overrides": [{"set_advantage_to_zero": True} if zero else {} for zero in zero_advantage],
         "group_overrides": {},  # Atropos loses the group if this is None
-        "generation_params": {"temperature": settings.temperature, "top_p": settings.top_p},
+        "generation_params": {"temperature": settings.temperature, "top_p": settings.top_p} | top_k,
         "messages": conversations if settings.include_messages else None,
     }

@@ -1,8 +1,10 @@
 """Collecting groups without a trainer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from kernelbench_env.errors import HostError
+from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.groups import Group
 from kernelbench_env.rollout.progress import Progress
@@ -16,17 +18,25 @@ _GROUPS_PER_REPORT = 10
 OnKept = Callable[[Sequence[Group]], None]
 
 
-async def collect_groups(run: Run, on_kept: OnKept) -> None:
+@dataclass(frozen=True)
+class Hooks:
+    """What a subclass of the environment does in the run's place."""
+
+    collect: Callable[[Problem], Awaitable[list[Group]]] | None = None
+    draw: Callable[[], Awaitable[Problem]] | None = None
+
+
+async def collect_groups(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
     """Goes on from what the folder holds: to `total_steps` groups or, without that, once through the problems."""
     run.train.require_any()
-    await (_until_enough if run.config.env.total_steps > 0 else _one_pass)(run, on_kept)
+    await (_until_enough if run.config.env.total_steps > 0 else _one_pass)(run, on_kept, hooks)
     run.report()
     if not run.monitor.total.kept:
         run.train.require_any()
         raise HostError(f"Every group was dropped. {_causes(run)}")
 
 
-async def _one_pass(run: Run, on_kept: OnKept) -> None:
+async def _one_pass(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
     problems = shuffled(run.train.usable(), run.config.env.seed)
     wanted = {problem.id: run.rollouts_per_pass(problem, run.config.env.group_size) for problem in problems}
     waiting = [p for p in problems for _ in range(run.sampler.finished(p.id), wanted[p.id])]
@@ -36,13 +46,13 @@ async def _one_pass(run: Run, on_kept: OnKept) -> None:
 
     async def work() -> None:
         for problem in queue:
-            _settle(run, await run.collect(problem), on_kept)
+            _settle(run, await (hooks.collect or run.collect)(problem), on_kept)
             run.progress.done += 1
 
     await run_all(work() for _ in range(run.workers))
 
 
-async def _until_enough(run: Run, on_kept: OnKept) -> None:
+async def _until_enough(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
     env, total = run.config.env, run.monitor.total
     run.progress = Progress("groups", total.kept, env.total_steps)
     expected = drops_in_a_row = 0
@@ -51,13 +61,13 @@ async def _until_enough(run: Run, on_kept: OnKept) -> None:
         nonlocal expected, drops_in_a_row
         while total.kept + expected < env.total_steps:
             expected += env.max_turns
-            groups = await run.collect(run.draw())
+            groups = await (hooks.collect or run.collect)(await hooks.draw() if hooks.draw else run.draw())
             expected -= env.max_turns
             usable = [group for group in groups if group.data]
-            surplus = {group.outcome.turn for group in usable[env.total_steps - total.kept :]}
-            _settle(run, [g.dropped(DropCause.SURPLUS) if g.outcome.turn in surplus else g for g in groups], on_kept)
+            surplus = {id(group) for group in usable[env.total_steps - total.kept :]}
+            _settle(run, [g.dropped(DropCause.SURPLUS) if id(g) in surplus else g for g in groups], on_kept)
             run.progress.done = total.kept
-            drops_in_a_row = 0 if usable else drops_in_a_row + len(groups)
+            drops_in_a_row = 0 if usable else drops_in_a_row + (len(groups) or bool(hooks.collect))
             if drops_in_a_row >= _MAX_DROPS_IN_A_ROW:
                 raise HostError(f"{drops_in_a_row} groups in a row were dropped. {_causes(run)}")
 

@@ -1,83 +1,84 @@
-"""Renders the chat messages that ask for a kernel."""
+"""What the model is told: the task, and after each turn its feedback. Shared by every trainer."""
 
-import os
-import traceback
+import functools
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
-
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.resources import data_folder, read_text
-from kernelbench_env.verdict import DeviceInfo
+from kernelbench_env.rollout.templates import Templates
+from kernelbench_env.runs.records import Message
+from kernelbench_env.submission import extract_code, strip_reasoning
+from kernelbench_env.verdict import DeviceInfo, Status, Verdict
+
+_PROSE_CHARS = 400
+_HOTSPOTS = 3
+_LEAST_SHARE = 0.01
 
 
 class Prompts:
-    """The bundled templates and worked examples, each replaced by the file of the same name in `folder`, if any."""
-
     def __init__(self, settings: ScoringSettings, device: DeviceInfo, folder: Path | None = None) -> None:
-        bundled = data_folder("prompts")
-        self._folders = [bundled] if folder is None else [_overrides(folder, bundled), bundled]
-        self._jinja = jinja2.Environment(
-            loader=jinja2.FunctionLoader(self._load),
-            undefined=jinja2.StrictUndefined,
-            autoescape=False,  # prompts are plain text, and escaping would corrupt the code in them
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        example = {
-            part: self._load(f"examples/{device.language}/{part}.py")[0].strip() for part in ("problem", "solution")
-        }
+        self._templates = Templates(folder)
+        parts = ("problem", "solution")
+        example = {part: self._templates.text(f"examples/{device.language}/{part}.py").strip() for part in parts}
         self._variables = {"settings": settings, "device": device, "language": device.language, "example": example}
-        self._check_templates()
 
-    def messages(self, problem: Problem) -> list[dict[str, str]]:
+        # A broken template stops the start-up, rather than every rollout.
+        self.messages(Problem(id="1/1", name="probe", level=1, source="class Model: ..."))
+        for status in Status:
+            timings = {"speedup": 1, "kernel_ms": 1, "reference_ms": 1} if status is Status.CORRECT else {}
+            self.following([], "", Verdict.model_validate({"status": status, "feedback": "Probe.", **timings}))
+
+    def messages(self, problem: Problem) -> list[Message]:
         """A system message, unless its template is blank, and the task."""
-        rendered = {"system": self._render("system.jinja", problem), "user": self._render("task.jinja", problem)}
-        return [{"role": role, "content": content} for role, content in rendered.items() if content]
+        variables = self._variables | {"problem": problem}
+        task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
+        system = self._templates.render("system.jinja", variables, optional=True)
+        return [{"role": "system", "content": system}, task] if system else [task]
 
-    def _check_templates(self) -> None:
-        """A broken template stops the start-up, rather than every rollout."""
-        probe = Problem(id="1/1", name="probe", level=1, source="class Model: ...")
-        if not self._render("task.jinja", probe):
-            raise InputError(f"The prompt template {self._load('task.jinja')[1]} renders as nothing.")
-        self._render("system.jinja", probe)
-
-    def _load(self, name: str) -> tuple[str, str, None]:
-        for folder in self._folders:
-            if (folder / name).is_file():
-                return read_text(folder / name), str(folder / name), None
-        raise jinja2.TemplateNotFound(name, f"there is no {name} in {' or '.join(map(str, self._folders))}")
-
-    def _render(self, name: str, problem: Problem) -> str:
-        try:
-            return self._jinja.get_template(name).render(self._variables, problem=problem).strip()
-        except InputError:
-            raise
-        except Exception as error:  # a template's expressions can raise anything
-            reason = error.message if isinstance(error, jinja2.TemplateError) else error
-            raise InputError(f"Cannot render the prompt template {self._locate(error) or name}: {reason}") from error
-
-    def _locate(self, error: Exception) -> str | None:
-        """The innermost template line in a traceback, which Jinja rewrites to point into the templates."""
-        for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            path = Path(frame.filename)
-            if path.suffix != ".py" and any(path.is_relative_to(folder) for folder in self._folders):
-                return f"{path}, line {frame.lineno}"
-        return None
+    def following(
+        self, messages: Sequence[Message], completion: str, verdict: Verdict, cut_off: bool = False
+    ) -> list[Message]:
+        return _following(self._templates, messages, completion, verdict, cut_off)
 
 
-def _overrides(folder: Path, bundled: Path) -> Path:
-    folder = Path(os.path.expanduser(folder)).absolute()
-    if not os.path.isdir(folder):
-        raise InputError(f"The prompts folder {folder} does not exist, or is not a folder.")
-    templates = sorted(path.name for path in bundled.glob("*.jinja"))
-    examples = [path.relative_to(bundled) for path in bundled.glob("examples/*/*.py")]
-    if not any((folder / name).is_file() for name in (*map(Path, templates), *examples)):
-        raise InputError(
-            f"The prompts folder {folder} replaces nothing. Expected one of {', '.join(templates)}, "
-            "or examples/LANGUAGE/problem.py and solution.py."
-        )
-    return folder
+def next_conversation(
+    messages: Sequence[Message],
+    completion: str,
+    verdict: Verdict,
+    cut_off: bool = False,
+    *,
+    prompts: str | Path | None = None,
+) -> list[Message]:
+    """The next turn's prompt: `messages`, the completion's code without its reasoning, and the feedback.
+
+    `prompts` is a folder that may hold a `feedback.jinja`, as for the setting of that name.
+    """
+    return _following(_templates(prompts), messages, completion, verdict, cut_off)
+
+
+_templates = functools.cache(Templates)
+
+
+def _following(
+    templates: Templates, messages: Sequence[Message], completion: str, verdict: Verdict, cut_off: bool
+) -> list[Message]:
+    if verdict.status is Status.UNSCORED:  # its feedback describes our failure, which is not for the model
+        verdict = verdict.model_copy(update={"feedback": ""})
+    notable = sorted((spot for spot in verdict.hotspots if spot.share >= _LEAST_SHARE), key=lambda spot: -spot.share)
+    variables = {"verdict": verdict, "cut_off": cut_off, "hotspots": notable[:_HOTSPOTS]}
+    return [
+        *messages,
+        {"role": "assistant", "content": _as_remembered(completion)},
+        {"role": "user", "content": templates.render("feedback.jinja", variables)},
+    ]
+
+
+def _as_remembered(completion: str) -> str:
+    """The code exactly as it was scored, so that the feedback's line numbers point into it."""
+    if (code := extract_code(completion)) is None:
+        prose = strip_reasoning(completion).strip()
+        return (prose if len(prose) <= _PROSE_CHARS else prose[:_PROSE_CHARS] + "...") or "(no answer)"
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`{3,}", code))])
+    return f"{fence}python\n{code.rstrip()}\n{fence}"

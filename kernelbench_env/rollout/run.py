@@ -14,11 +14,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kernelbench_env.errors import HostError
+from kernelbench_env.inference.client import InferenceServer
+from kernelbench_env.inference.policy import Policy, SamplingError
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.episodes import Player, Rollout
 from kernelbench_env.rollout.groups import Group, make_groups
-from kernelbench_env.rollout.policy import Policy, SamplingError
 from kernelbench_env.rollout.pool import ProblemPool
 from kernelbench_env.rollout.progress import Progress
 from kernelbench_env.rollout.sampler import Sampler
@@ -48,13 +49,14 @@ class Run:
     monitor: Monitor
     saved_episodes: Mapping[str, int]
     """By problem, how many episodes a replay holds."""
+    servers: Sequence[InferenceServer] = ()
     step: int = 0
     progress: Progress = field(default_factory=lambda: Progress("steps"))
     group_seconds: float = math.inf
     """The age at which a cancelled group counts as timed out."""
 
     def __post_init__(self) -> None:
-        self._player = Player(self.config, self.context, self.policy, self.scorer, self._record)
+        self._player = Player(self.config, self.context, self.policy, self.scorer, self.folder, self.monitor)
 
     @property
     def workers(self) -> int:
@@ -106,6 +108,13 @@ class Run:
 
     async def collect(self, problem: Problem) -> list[Group]:
         """The groups of one rollout of the problem, the dropped ones among them. Empty if it is left out."""
+        return self.vetted(await self.play(problem))
+
+    def vetted(self, groups: Sequence[Group]) -> list[Group]:
+        return [group.vetted(self.config.env, self.context.trainer_tokens) for group in groups]
+
+    async def play(self, problem: Problem) -> list[Group]:
+        """As `collect`, but groups without a signal, or too long for the trainer, are not yet dropped."""
         started, env = time.monotonic(), self.config.env
         draw = self.sampler.number(problem.id)
         rollout = Rollout(uuid.uuid4().hex, problem, draw, "train", self.step, env.group_size, env.temperature)
@@ -116,7 +125,7 @@ class Run:
         try:
             if not await self.train.admits(problem):
                 return []
-            episodes = await self._player.play(rollout)
+            return await make_groups(await self._player.play(rollout), draw, env)
         except asyncio.CancelledError:
             late = time.monotonic() - started >= self.group_seconds - 1  # Atropos's clock starts a moment earlier
             with suppress(HostError):  # the folder fails every later write too, so this is not missed
@@ -124,7 +133,6 @@ class Run:
             raise
         except SamplingError:
             return lost(DropCause.SERVER_ERROR)
-        return make_groups(episodes, draw, env, self.context.trainer_tokens)
 
     def settle(self, groups: Sequence[Group]) -> None:
         self.folder.add_groups([(group.outcome, group.data) for group in groups])
@@ -141,8 +149,7 @@ class Run:
 
     async def evaluate(self, earlier: Sequence[Sample] = (), progress: Progress | None = None) -> Evaluation:
         """One pass over the held-out problems. `earlier` has the whole rollouts of a pass that was interrupted."""
-        env, step = self.config.env, self.step
-        temperature = env.temperature if env.eval_temperature is None else env.eval_temperature
+        env, step, model = self.config.env, self.step, self.policy.model or None  # one adapter for the whole pass
         samples = list(earlier)
         refused: dict[str, str] = {}
         waiting = iter(self.held_out.problems)
@@ -151,7 +158,8 @@ class Run:
             done = len({sample.rollout for sample in earlier if sample.problem == problem.id})
             for draw in range(done, self.rollouts_per_pass(problem, env.eval_episodes)):
                 if await self.held_out.admits(problem):
-                    rollout = Rollout(uuid.uuid4().hex, problem, draw, "eval", step, env.eval_episodes, temperature)
+                    sampling = env.eval_episodes, env.temperature_of("eval"), model
+                    rollout = Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling)
                     episodes = await self._player.play(rollout)
                     samples.extend(attempt.sample for episode in episodes for attempt in episode)
 
@@ -166,11 +174,7 @@ class Run:
                     progress.done += 1
 
         await run_all(work() for _ in range(env.max_eval_workers))
-        evaluation = summarize(samples, self.held_out.left_out | refused, step)
+        evaluation = summarize(samples, self.held_out.left_out | refused, step).model_copy(update={"model": model})
         self.folder.add_evaluation(evaluation)
         self.monitor.report_evaluation(evaluation)
         return evaluation
-
-    def _record(self, sample: Sample) -> None:
-        self.folder.add_sample(sample)
-        self.monitor.add_sample(sample)

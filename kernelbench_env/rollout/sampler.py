@@ -55,6 +55,8 @@ class Sampler:
 
     def learn(self, outcome: Outcome) -> None:
         problem = outcome.problem
+        if outcome.extra:
+            return
         if outcome.dropped is DropCause.CANCELLED:  # it stays in flight, since Atropos takes it up again
             self._numbers[problem].discard(outcome.draw)
             return

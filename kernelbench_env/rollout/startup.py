@@ -9,18 +9,19 @@ from pathlib import Path
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.examples import example_answers
+from kernelbench_env.inference.checks import check_logprobs
+from kernelbench_env.inference.client import InferenceServer, ServerPool
+from kernelbench_env.inference.policy import Policy, Sampling
+from kernelbench_env.inference.replay import Episodes, Replay, Saved, as_episodes, read_replay
+from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems, split_problems
-from kernelbench_env.rewards import recipe
+from kernelbench_env.rewards import own_function
 from kernelbench_env.rollout.context import Context
-from kernelbench_env.rollout.policy import Policy
 from kernelbench_env.rollout.pool import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.rollout.replay import Episodes, Replay, Saved, as_episodes, read_replay
 from kernelbench_env.rollout.run import Run
 from kernelbench_env.rollout.sampler import Sampler
-from kernelbench_env.rollout.server import InferenceServer, ServerPool
-from kernelbench_env.rollout.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.settings import Config
@@ -37,25 +38,38 @@ def replay_source(config: Config) -> str | None:
     return config.env.replay
 
 
+def checked_problems(config: Config, command: str) -> list[Problem]:
+    """The selected problems, after the checks that need neither a server nor a scorer."""
+    env = config.env
+    env.require_usable_paths()
+    if not replay_source(config) and env.eval_fraction == (0 if command == "evaluate" else 1):
+        raise InputError(f"env.eval_fraction is {env.eval_fraction:g}, which leaves no problem for `{command}`.")
+    own_function(env.reward)
+    return load_problems(env.problems, env.dataset)
+
+
 @asynccontextmanager
 async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
     env = config.env
     replay = replay_source(config)
-    env.require_usable_paths()
-    if not replay and env.eval_fraction == (0 if command == "evaluate" else 1):
-        raise InputError(f"env.eval_fraction is {env.eval_fraction:g}, which leaves no problem for `{command}`.")
-    recipe(env.reward)
     saved = _saved(config, replay, command) if replay and replay != EXAMPLES else {}
-    problems = load_problems(env.problems, env.dataset)
+    problems = checked_problems(config, command)
     policy: Policy
+    servers: list[InferenceServer] = []
 
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(RunFolder(config, command))
         if replay:
             model = f"replay of {replay}"
-            tokenizer = await _tokenizer(config, config.servers[0].model_name or BYTES)
+            name = _tokenizer_name(config) or config.servers[0].model_name or BYTES
+            tokenizer = await asyncio.to_thread(ChatTokenizer, name, env.thinking_mode)
         else:
-            model, tokenizer, policy = await _connect(config, stack)
+            servers = [InferenceServer(settings, env) for settings in config.servers]
+            for server in servers:
+                stack.push_async_callback(server.connection.close)
+            tokenizer = await _connect(servers, config, command)
+            policy = ServerPool(servers)
+            model = policy.model
 
         logger.info("Starting the scorer.")
         scorer = await stack.enter_async_context(scorers.open_scorer(env.scoring()))
@@ -87,6 +101,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             folder=folder,
             monitor=Monitor(config),
             saved_episodes={problem: len(episodes) for problem, episodes in saved.items()},
+            servers=servers,
         )
         stack.callback(run.monitor.close)
         run.folder.begin(device, model, tokenizer.name)
@@ -107,27 +122,31 @@ def _saved(config: Config, replay: str, command: str) -> Episodes:
     return saved
 
 
-async def _tokenizer(config: Config, default: str) -> ChatTokenizer:
-    name = config.env.tokenizer_name or config.servers[0].tokenizer_name or default
-    return await asyncio.to_thread(ChatTokenizer, name, config.env.thinking_mode)
+def _tokenizer_name(config: Config) -> str | None:
+    return config.env.tokenizer_name or config.servers[0].tokenizer_name
 
 
-async def _connect(config: Config, stack: AsyncExitStack) -> tuple[str, ChatTokenizer, Policy]:
-    servers = [InferenceServer(settings, config.env) for settings in config.servers]
-    for server in servers:
-        stack.push_async_callback(server.connection.close)
+async def _connect(servers: Sequence[InferenceServer], config: Config, command: str) -> ChatTokenizer:
+    env, apis = config.env, []
     for server in servers:
         await server.identify()
-    tokenizer = await _tokenizer(config, servers[0].weights)
-    apis = [await server.choose_api(tokenizer) for server in servers]
-    for server, api in zip(servers, apis, strict=True):
-        logger.info("Sampling %s from %s, through its %s API.", server.model, server.connection.url, api)
+    tokenizer = await servers[0].load_tokenizer(_tokenizer_name(config))
+    temperature = env.temperature_of("eval" if command == "evaluate" else "train")
+    for server in servers:
+        apis.append(
+            await server.choose_api(tokenizer, Sampling(env.max_token_length, temperature, env.top_p, env.top_k))
+        )
+        logger.info("Sampling %s from %s, through its %s API.", server.models.chosen, server.connection.url, apis[-1])
+        if complaint := server.models.complaint():
+            logger.warning("%s answers, but %s", server.connection.url, complaint)
+        if apis[-1] != "chat" and command != "evaluate":
+            await check_logprobs(server, env)
     if "chat" in apis:
         logger.warning(
             "A chat API gives text only. Its completions are tokenized again and their groups carry no logprobs, so "
             "they suit evaluation and offline data, but not a trainer that needs importance ratios."
         )
-    return servers[0].model, tokenizer, ServerPool(servers)
+    return tokenizer
 
 
 def _answered(problems: Sequence[Problem], saved: Mapping[str, object], selection: str) -> list[Problem]:

@@ -28,7 +28,7 @@ _FIXED = (
     *("language", "protocol", "precision", "baseline", "turn_credit", "turn_discount", "tie_errors"),
     *RewardSettings.model_fields,
 )
-_FIXED_IN_EVALUATE = ("eval_samples", "eval_temperature", "temperature", "top_p", "max_token_length")
+_FIXED_IN_EVALUATE = ("eval_samples", "eval_temperature", "temperature", "top_p", "top_k", "max_token_length")
 _ELSEWHERE = "Choose another --env.run_dir."
 
 
@@ -86,7 +86,10 @@ class RunFolder:
         extra = self._config.env.data_path_to_save_groups
         header = {"format", "rollout", "turn", "problem"}
         lines = [
-            json.dumps({**outcome.model_dump(include=header), **data}, separators=(",", ":"))
+            json.dumps(
+                {**outcome.model_dump(include=header | {"extra"} if outcome.extra else header), **data},
+                separators=(",", ":"),
+            )
             for outcome, data in groups
             if data and (own or extra)
         ]

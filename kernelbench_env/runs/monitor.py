@@ -26,6 +26,23 @@ _EXCERPT_CHARS = 800
 _PACE_SECONDS = 300
 
 
+class Pace:
+    """How fast something has been counted over the last few minutes."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._counts: deque[tuple[float, int]] = deque(maxlen=100_000)
+
+    def add(self, count: int) -> None:
+        self._counts.append((time.monotonic(), count))
+
+    def per_second(self) -> float:
+        now = time.monotonic()
+        while self._counts and self._counts[0][0] < now - _PACE_SECONDS:
+            self._counts.popleft()
+        return sum(count for _, count in self._counts) / min(_PACE_SECONDS, max(1, now - self._started))
+
+
 class Monitor:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -34,20 +51,13 @@ class Monitor:
         self._shown: deque[Sample] = deque(maxlen=config.env.num_rollouts_to_keep)
         self._wandb: Any = None
         self._starvation = Starvation(config.env)
-        self._started = time.monotonic()
-        self._scored_at: deque[float] = deque(maxlen=100_000)
+        self.verdicts = Pace()
+        self.tokens = Pace()
         self.statuses: Counter[Status] = Counter()
         """Of all samples, where `total` leaves out those of evaluations."""
 
     def resume(self, earlier: RunState) -> None:
         self.total, self.statuses = earlier.tally, earlier.statuses
-
-    def verdicts_per_minute(self) -> float:
-        """Over the last few minutes."""
-        now = time.monotonic()
-        while self._scored_at and self._scored_at[0] < now - _PACE_SECONDS:
-            self._scored_at.popleft()
-        return 60 * len(self._scored_at) / min(_PACE_SECONDS, max(1, now - self._started))
 
     def start_wandb(self, project: str | None = None, group: str | None = None) -> None:
         if not self._config.env.use_wandb:
@@ -73,7 +83,7 @@ class Monitor:
 
     def add_sample(self, sample: Sample) -> None:
         self.statuses[sample.verdict.status] += 1
-        self._scored_at.append(time.monotonic())
+        self.verdicts.add(1)
         if sample.phase == "train":
             self.total.add_sample(sample)
             self._recent.add_sample(sample)

@@ -26,6 +26,7 @@ class DropCause(StrEnum):
     CANCELLED = "cancelled"
     SEND_FAILED = "send_failed"
     SURPLUS = "surplus"
+    FILTERED = "filtered"
 
 
 class Stored(Record):
@@ -41,6 +42,7 @@ class Sample(Stored):
     episode: int
     phase: Phase = "train"
     step: int = Field(0, description="The trainer's step when the rollout began; 0 without a trainer.")
+    model: str | None = Field(None, description="The model or LoRA adapter that answered, by the server's name for it.")
     problem: str
     problem_name: str = ""
     problem_digest: str = ""
@@ -62,6 +64,7 @@ class Outcome(Stored):
     turn: int = 1
     problem: str
     draw: int = Field(0, description="Which of the problem's rollouts in this run it belongs to, from 0.")
+    extra: int = Field(0, description="From 1, for the groups that a subclass added beside the rollout's own.")
     dropped: DropCause | None = None
     episodes: list[int] = Field(default_factory=list, description="The samples that the lists below describe.")
     tied_rewards: list[float | None] = Field(
@@ -91,6 +94,7 @@ class Evaluation(Stored):
     """One pass over the held-out problems. Shares are of the scored samples, and null when there are none."""
 
     step: int
+    model: str | None = Field(None, description="The model or LoRA adapter that was evaluated.")
     problems: int
     samples: int
     statuses: dict[str, int]

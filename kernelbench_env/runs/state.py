@@ -29,6 +29,7 @@ class GroupLine(Stored):
 
     rollout: str
     turn: int = 1
+    extra: int = 0
 
 
 @dataclass(frozen=True)

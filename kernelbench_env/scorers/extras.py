@@ -4,7 +4,12 @@ import importlib.util
 
 from kernelbench_env.errors import HostError
 
-_MODULES = {"modal": ("modal",), "ray": ("ray",), "service": ("fastapi", "uvicorn", "prometheus_client")}
+_MODULES = {
+    "modal": ("modal",),
+    "ray": ("ray",),
+    "service": ("fastapi", "uvicorn", "prometheus_client"),
+    "train": ("peft",),
+}
 
 
 def require(extra: str) -> None:

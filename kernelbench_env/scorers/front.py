@@ -14,7 +14,7 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers.base import OUT_OF_SERVICE
-from kernelbench_env.submission import extract_code
+from kernelbench_env.submission import extract_code, why_no_code
 from kernelbench_env.tasks import SharedCalls
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
@@ -106,7 +106,7 @@ class Front(ABC):
             return Verdict(status=Status.NO_CODE, feedback=f"The answer is over {MAX_COMPLETION_CHARS} characters.")
         code = await asyncio.to_thread(extract_code, completion)
         if code is None:
-            return Verdict(status=Status.NO_CODE, feedback="The answer has no code that defines ModelNew.")
+            return Verdict(status=Status.NO_CODE, feedback=await asyncio.to_thread(why_no_code, completion))
         if len(code) > MAX_CODE_CHARS:
             return Verdict(status=Status.COMPILE_ERROR, feedback=f"The code is over {MAX_CODE_CHARS} characters.")
         key = (problem.digest, hashlib.sha256(code.encode(errors="replace")).digest())

@@ -42,6 +42,7 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     prompts: Path | None = Field(None, description="A folder of templates that replace the bundled prompts.")
     temperature: float = Field(1.0, gt=0, description="Sampling temperature for training.")
     top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling. 1 switches it off.")
+    top_k: int = Field(0, ge=-1, description="Sample from only this many of the likeliest tokens. 0 switches it off.")
     eval_temperature: float | None = Field(None, ge=0, description="For evaluation. By default `temperature`.")
     eval_samples: int | None = Field(None, ge=1, description="Episodes per held-out problem. By default a group.")
     ignore_cut_off: bool = Field(False, description="Give zero advantage to completions that ran out of tokens.")
@@ -57,6 +58,14 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     @property
     def eval_episodes(self) -> int:
         return self.eval_samples or self.group_size
+
+    def temperature_of(self, phase: str) -> float:
+        return self.temperature if phase != "eval" or self.eval_temperature is None else self.eval_temperature
+
+    @field_validator("top_k")
+    @classmethod
+    def _off_as_in_vllm(cls, top_k: int) -> int:
+        return max(0, top_k)
 
     @model_validator(mode="after")
     def _limit_is_measured(self) -> Self:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -39,22 +40,25 @@ def hide_keys(config: Config) -> None:
 
 
 def redacted(verdict: Verdict, config: Config) -> Verdict:
-    """The verdict, less any key in the text that a submission had a hand in. Feedback is clipped, so parts count."""
+    """The verdict, less any key in the text that a submission had a hand in."""
+    keys = _keys(config)
+    hotspots = tuple(hotspot.model_copy(update={"name": masked(hotspot.name, keys)}) for hotspot in verdict.hotspots)
+    return verdict.model_copy(update={"feedback": masked(verdict.feedback, keys), "hotspots": hotspots})
+
+
+def masked(text: str, keys: Iterable[str]) -> str:
+    """Messages are clipped, so any telling part of a key counts."""
     pieces = {
         key[start : start + _TELLING_CHARS]
-        for key in _keys(config)
+        for key in keys
+        if len(key) >= _SHORTEST_KEY
         for start in range(max(1, len(key) - _TELLING_CHARS + 1))
     }
     if not pieces:
-        return verdict
-    pattern = re.compile(f"(?=({'|'.join(map(re.escape, sorted(pieces, key=len, reverse=True)))}))")
-
-    def masked(text: str) -> str:
-        hidden = {index for match in pattern.finditer(text) for index in range(*match.span(1))}
-        return "".join("*" if index in hidden else character for index, character in enumerate(text))
-
-    hotspots = tuple(hotspot.model_copy(update={"name": masked(hotspot.name)}) for hotspot in verdict.hotspots)
-    return verdict.model_copy(update={"feedback": masked(verdict.feedback), "hotspots": hotspots})
+        return text
+    pattern = f"(?=({'|'.join(map(re.escape, sorted(pieces, key=len, reverse=True)))}))"
+    hidden = {index for match in re.finditer(pattern, text) for index in range(*match.span(1))}
+    return "".join("*" if index in hidden else character for index, character in enumerate(text))
 
 
 def _keys(config: Config) -> set[str]:

@@ -2,8 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -14,19 +14,29 @@ from kernelbench_env.resources import data_folder
 from kernelbench_env.settings.document import normal_key, place_of, read_document
 from kernelbench_env.settings.environment import EnvSettings
 from kernelbench_env.settings.server import ServerSettings
+from kernelbench_env.settings.train import TrainSettings
 from kernelbench_env.settings.urls import without_credentials
 
 Model = TypeVar("Model", bound=BaseModel)
 
-SECTIONS: dict[str, type[BaseModel]] = {"env": EnvSettings, "openai": ServerSettings}
+Sections = Mapping[str, type[BaseModel]]
+
+SECTIONS: Sections = {"env": EnvSettings, "openai": ServerSettings, "train": TrainSettings}
 _SWITCHED_OFF = ("slurm", "testing")  # most Atropos configs carry these two, set to false
 _TOP_LEVEL = (*_SWITCHED_OFF, "max_n_completions")
+_OTHER_NAMES = {"model": "model_name", "url": "base_url", "steps": "total_steps", "lr": "learning_rate"}
 
 
 @dataclass(frozen=True)
 class Config:
     env: EnvSettings
     servers: Sequence[ServerSettings]
+    train: TrainSettings = field(default_factory=TrainSettings)
+
+    @property
+    def sections(self) -> Sections:
+        """A subclass of the environment may have `env` keys of its own."""
+        return {**SECTIONS, "env": type(self.env)}
 
     def without_secrets(self) -> dict[str, Any]:
         """In the layout that `load_config` reads."""
@@ -52,33 +62,49 @@ def split_flags(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[s
         elif equals:
             flags[key] = value
         else:
-            flags[key] = pending.pop(0) if pending and not pending[0].startswith("--") else None
+            takes_flags = key.endswith("_args")
+            flags[key] = pending.pop(0) if pending and (takes_flags or not pending[0].startswith("--")) else None
     return flags, rest
 
 
-def load_config(file_or_name: str | None = None, flags: Mapping[str, str | None] | None = None) -> Config:
+def load_config(
+    file_or_name: str | None = None, flags: Mapping[str, str | None] | None = None, *, defaults: Config | None = None
+) -> Config:
+    defaults = defaults or Config(EnvSettings(), [ServerSettings()])
+    sections = defaults.sections
     document = _mapping(file_or_name, read_document(_locate(file_or_name))) if file_or_name else {}
-    overrides: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    overrides: dict[str, dict[str, Any]] = {section: {} for section in sections}
     for key, text in (flags or {}).items():
         section, _, name = key.partition(".")
-        if section in SECTIONS:
-            overrides[section][name] = _flag_value(section, name, text)
+        if section in sections:
+            overrides[section][name] = _flag_value(sections, section, name, text)
         else:
             document[key] = text
 
     for key, value in document.items():
-        if key not in (*SECTIONS, *_TOP_LEVEL):
-            raise InputError(place_of(key) + _unknown(key))
+        if key not in (*sections, *_TOP_LEVEL):
+            raise InputError(place_of(key) + _unknown(key, sections))
         if key in _SWITCHED_OFF and str(value).lower() != "false":
             raise InputError(f"{key}: only false is supported. List the servers under `openai:`, or use env.replay.")
 
+    def validated(section: str, default: Model, written: dict[str, Any]) -> Model:
+        preset = {name: getattr(default, name) for name in default.model_fields_set if name not in written}
+        try:
+            return default.model_validate(preset | written | overrides[section])
+        except ValidationError as invalid:
+            places: dict[object, str] = {(key,): place_of(key) for key in written if key not in overrides[section]}
+            lines = [places.get(e["loc"][:1], "") + _explain(section, e, sections) for e in invalid.errors()]
+            raise InputError("\n".join(lines)) from None
+
     listed = document.get("openai")
     shared = {key: document[key] for key in _TOP_LEVEL if key in document and key not in _SWITCHED_OFF}
-    servers = [
-        _validate(ServerSettings, "openai", shared | _mapping("openai", entry), overrides["openai"])
-        for entry in (listed if isinstance(listed, list) and listed else [listed or None])
-    ]
-    return Config(_validate(EnvSettings, "env", _mapping("env", document.get("env")), overrides["env"]), servers)
+    if isinstance(listed, list) and listed:
+        pairs = [(defaults.servers[0], entry) for entry in listed]
+    else:
+        pairs = [(server, listed or None) for server in defaults.servers]
+    servers = [validated("openai", server, shared | _mapping("openai", entry)) for server, entry in pairs]
+    env = validated("env", defaults.env, _mapping("env", document.get("env")))
+    return Config(env, servers, validated("train", defaults.train, _mapping("train", document.get("train"))))
 
 
 def _locate(file_or_name: str) -> Path:
@@ -97,10 +123,10 @@ def _mapping(where: str, value: Any) -> dict[str, Any]:
     return value or {}
 
 
-def _flag_value(section: str, name: str, text: str | None) -> Any:
-    field = SECTIONS[section].model_fields.get(name)
+def _flag_value(sections: Sections, section: str, name: str, text: str | None) -> Any:
+    field = sections[section].model_fields.get(name)
     if field is None:
-        raise InputError(_unknown(f"{section}.{name}"))
+        raise InputError(_unknown(f"{section}.{name}", sections))
     if text is None:
         if field.annotation is not bool:
             raise InputError(f"--{section}.{name} needs a value")
@@ -112,36 +138,28 @@ def _flag_value(section: str, name: str, text: str | None) -> Any:
     return text
 
 
-def _validate(model: type[Model], section: str, written: dict[str, Any], flags: dict[str, Any]) -> Model:
-    try:
-        return model.model_validate(written | flags)
-    except ValidationError as invalid:
-        places: dict[object, str] = {(key,): place_of(key) for key in written if key not in flags}
-        lines = [places.get(error["loc"][:1], "") + _explain(section, error) for error in invalid.errors()]
-        raise InputError("\n".join(lines)) from None
-
-
-def _explain(section: str, error: Mapping[str, Any]) -> str:
+def _explain(section: str, error: Mapping[str, Any], sections: Sections) -> str:
     key = ".".join([section, *map(str, error["loc"])])
     if error["type"] == "extra_forbidden":
-        return _unknown(key)
+        return _unknown(key, sections)
     message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     quotable = error["loc"] and not key.endswith(("api_key", "_url"))
     return f"{key}: {message}" + (f" (got {without_credentials(repr(error['input']))})" if quotable else "")
 
 
-def _unknown(key: str) -> str:
+def _unknown(key: str, sections: Sections) -> str:
     key = key.split(":")[0]  # `api_key:VALUE` without the space is one key to YAML
-    known = [*SECTIONS, *(f"{section}.{name}" for section, model in SECTIONS.items() for name in model.model_fields)]
-    guess = _closest(key, known)
+    guess = closest_setting(key, sections)
     return f"{key}: no such setting." + (f" Did you mean {guess}?" if guess else "")
 
 
-def _closest(key: str, known: Iterable[str]) -> str | None:
+def closest_setting(key: str, sections: Sections = SECTIONS) -> str | None:
     """Compares last parts, so that a key in the wrong section is found too."""
+    known = [*sections, *(f"{section}.{name}" for section, model in sections.items() for name in model.model_fields)]
     by_name: dict[str, str] = {}
     for candidate in known:
         if candidate != key:
             by_name.setdefault(candidate.rpartition(".")[2], candidate)
-    matches = difflib.get_close_matches(key.rpartition(".")[2].lower(), by_name, n=1)
+    name = normal_key(key.rpartition(".")[2])
+    matches = difflib.get_close_matches(_OTHER_NAMES.get(name, name), by_name, n=1)
     return by_name[matches[0]] if matches else None

@@ -29,11 +29,19 @@ class ServerSettings(BaseModel):
     num_max_requests_at_once: int = Field(512, ge=1, description="Requests in flight.")
     max_n_completions: int = Field(8, ge=1, description="The most completions asked for in one request.")
     n_kwarg_is_ignored: bool = Field(False, description="Ask for one completion per request.")
+    follow_adapters: bool = Field(
+        True, description="`serve` samples the LoRA adapter that the trainer loaded last, in place of `model_name`."
+    )
     tokenizer_name: str | None = Field(None, description="Used when `env.tokenizer_name` is not set.")
     server_type: Literal["openai", "vllm", "sglang"] = Field("openai", description=_NO_EFFECT)
     health_check: bool = Field(True, description=_NO_EFFECT)
     num_requests_for_eval: int = Field(64, description=_NO_EFFECT)
     rolling_buffer_length: int = Field(1000, description=_NO_EFFECT)
+
+    @classmethod
+    def of(cls, server: BaseModel) -> "ServerSettings":
+        """From these settings, or from Atropos's APIServerConfig."""
+        return server if isinstance(server, cls) else cls(**server.model_dump(exclude_unset=True))
 
     @field_validator("base_url", "model_name", "api_key", "tokenizer_name", mode="before")
     @classmethod

@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -53,6 +54,30 @@ def test_bad_arguments_are_named(fake_scorer, capsys, arguments, message):
     assert out == ""
     assert message in err
     assert "sk-secret" not in err
+
+
+@pytest.mark.parametrize(
+    ("flag", "meant"),
+    [("--model", "openai.model_name"), ("--group-size=4", "env.group_size"), ("--url", "openai.base_url")],
+)
+def test_a_flag_without_its_section_gets_a_suggestion(capsys, flag, meant):
+    assert cli.main(["serve", flag, "x"]) == 2
+    assert f"Did you mean --{meant}?" in capsys.readouterr().err
+
+
+def test_help_leads_with_a_dozen_settings(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["serve", "--help"])
+    first, _, rest = capsys.readouterr().out.partition("other settings:")
+    assert (first.count("\n  --env.") + first.count("\n  --openai."), "--env.cache_gb" in rest) == (12, True)
+
+
+def test_the_first_line_comes_before_any_library_is_imported():
+    command = [sys.executable, "-X", "importtime", "-m", "kernelbench_env", "serve", "--env.seed", "x"]
+    before, line, _ = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr.partition(
+        "Starting `serve`"
+    )
+    assert line and "pydantic" not in before
 
 
 def test_no_arguments_list_the_commands(capsys):
@@ -172,7 +197,8 @@ def test_a_key_in_feedback_is_not_printed_stored_or_fed_back(
 
 def test_piped_output_has_plain_progress_lines(command, server):
     _, _, err = command("process", server("correct 2", "wrong"), total_steps=2)
-    assert "Progress: 2/2 groups | Verdicts: 8, " in err
+    sampling = r"Sampling: test-model, 0 requests in flight, [1-9]\d* tokens a second"
+    assert re.search(rf"Progress: 2/2 groups \| {sampling} \| Verdicts: 8, ", err)
     assert "| Statuses: 4 correct, 4 wrong | Groups: 2 kept, 0% without signal | Devices: cpu idle" in err
     assert "\x1b" not in err
 

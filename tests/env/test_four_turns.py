@@ -7,8 +7,8 @@ import pytest
 
 from kernelbench_env.env import KernelBenchEnv
 from kernelbench_env.examples import KINDS, example_answers
+from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.problems import load_problems
-from kernelbench_env.rollout.tokenizer import byte_tokenizer
 from kernelbench_env.settings import EnvSettings, ServerSettings
 from tests.support.commands import records
 from tests.support.inference import fake_logprob, fake_vllm

@@ -4,9 +4,9 @@ import threading
 import pytest
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.rollout.policy import Sampling, SamplingError
-from kernelbench_env.rollout.server import InferenceServer, ServerPool
-from kernelbench_env.rollout.tokenizer import ChatTokenizer, byte_tokenizer
+from kernelbench_env.inference.client import InferenceServer, ServerPool
+from kernelbench_env.inference.policy import Sampling, SamplingError
+from kernelbench_env.inference.tokenizer import ChatTokenizer, byte_tokenizer
 from kernelbench_env.settings import EnvSettings, ServerSettings
 from kernelbench_env.submission import extract_code
 from tests.support.commands import records
@@ -19,7 +19,7 @@ ASK = [{"role": "user", "content": "Write ModelNew."}]
 async def connect(server, tokenizer):
     client = InferenceServer(ServerSettings(base_url=server.url), EnvSettings())
     await client.identify()
-    await client.choose_api(tokenizer)
+    await client.choose_api(tokenizer, Sampling(100, 1.0))
     return client
 
 
@@ -78,7 +78,14 @@ def test_a_dead_server_is_an_error_before_the_scorer_starts(command, server):
 def test_a_wrong_model_name_lists_the_served_one(command, server):
     status, _, err = command("process", server(), "--openai.model_name", "other")
     assert status == 1
-    assert "one that it serves: test-model" in err
+    assert err.endswith("does not list the model other. Set --openai.model_name to one that it serves: test-model\n")
+
+
+def test_a_wrong_model_name_is_not_reported_as_a_missing_tokenizer(command, server, tmp_path):
+    status, _, err = command("process", server(), "--openai.model_name", str(tmp_path), tokenizer_name="null")
+    assert status == 1
+    assert "does not list the model" in err
+    assert "tokenizer" not in err
 
 
 def test_a_url_without_v1_works(command, server):

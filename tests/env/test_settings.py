@@ -140,7 +140,14 @@ MARKER = "<!-- The tables below are written by `python -m tests.env.test_setting
 
 def tables():
     models = [*SECTIONS["env"].__bases__, *SECTIONS.values()]
-    titles = ["`env`: scoring", "`env`: reward", "`env`: Atropos's keys", "`env`: problems and episodes", "`openai`"]
+    titles = [
+        "`env`: scoring",
+        "`env`: reward",
+        "`env`: Atropos's keys",
+        "`env`: problems and episodes",
+        "`openai`",
+        "`train`",
+    ]
     lines = []
     for title, model in zip(titles, models, strict=True):
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]

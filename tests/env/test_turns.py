@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kernelbench_env.rollout.credit import credits, tie_speeds
-from kernelbench_env.rollout.feedback import feedback_message, next_conversation
+from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Hotspot, Verdict
@@ -14,6 +14,10 @@ def timed(speedup, uncertainty=0.01, **fields):
     return Verdict(
         status="correct", speedup=speedup, kernel_ms=1 / speedup, reference_ms=1, uncertainty=uncertainty, **fields
     )
+
+
+def feedback_message(verdict, **options):
+    return next_conversation([], "", verdict, **options)[-1]["content"]
 
 
 @pytest.fixture
@@ -45,6 +49,14 @@ def test_feedback_on_a_correct_kernel_has_its_costliest_steps_and_the_limit():
 
 def test_our_own_failure_is_not_shown_to_the_model():
     assert "/var/cache" not in feedback_message(Verdict(status="unscored", feedback="no space in /var/cache"))
+
+
+def test_feedback_comes_from_the_prompts_folder(played, tmp_path, run_dir):
+    (tmp_path / "feedback.jinja").write_text("It was {{ verdict.status }}. {{ verdict.feedback }}")
+    played(["wrong at 3", "wrong"], ["unscored /var/cache", "wrong"], prompts=tmp_path)
+    told = {sample["messages"][-1]["content"] for sample in records(run_dir / "samples.jsonl") if sample["turn"] == 2}
+    assert told == {"It was wrong. at 3", "It was unscored."}
+    assert feedback_message(timed(2), prompts=tmp_path) == "It was correct."
 
 
 def test_the_model_sees_the_code_that_was_scored_without_its_reasoning():

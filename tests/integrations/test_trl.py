@@ -2,9 +2,9 @@ import pytest
 
 from kernelbench_env import BlockingGrader
 from kernelbench_env.errors import InputError
+from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.integrations.trl import make_dataset, make_reward
 from kernelbench_env.problems import load_problems
-from kernelbench_env.rollout.tokenizer import byte_tokenizer
 from kernelbench_env.verdict import Status, Verdict
 
 A, B, C = (problem.id for problem in load_problems("starter")[:3])

@@ -126,6 +126,16 @@ def test_train_scores_elsewhere_commits_as_it_goes_and_resumes(tmp_path, environ
     assert started.startswith("all ") and started.endswith(f"--env.scorer modal --env.run_dir {tmp_path}/long/run\n")
 
 
+def test_train_without_a_command_runs_the_bundled_recipe(tmp_path, environment, monkeypatch):
+    monkeypatch.setenv("EXIT", "7")
+    job = modal_run.plan_job("", "H100:2", "train --train.lora_rank 8", scoring_gpus=None, name="whole")
+    assert run(job, tmp_path) == 7
+    started = (tmp_path / "whole/output/started").read_text()
+    assert started.endswith(f"train --train.lora_rank 8 --env.scorer modal --env.run_dir {tmp_path}/whole/run\n")
+    with pytest.raises(InputError, match="either your own trainer"):
+        modal_run.plan_job("", "H100", "serve", scoring_gpus=None)
+
+
 def test_gpu_tests_gives_their_status_and_refuses_to_skip_them(tmp_path, monkeypatch):
     (tmp_path / "test_it.py").write_text(
         "import pytest\n@pytest.mark.gpu\ndef test_good(): pass\n@pytest.mark.gpu\ndef test_bad(): 1 / 0\n"

@@ -33,12 +33,16 @@ class LoopbackServer:
         model: str = "test-model",
         context: int = 1_000_000,
         api_key: str | None = None,
+        port: int = 0,
     ) -> None:
         self.tokenizer, self.generate, self.kind = tokenizer, generate, kind
         self.model, self.context, self.api_key = model, context, api_key
         self.requests: list[dict[str, Any]] = []
         self.fail_with: int | None = None
-        self._port = 0
+        self.adapters: dict[str, str] = {}
+        self.answering = model
+        self.processed_logprobs = False
+        self._port = port
         self._lock = threading.Lock()
 
     @property
@@ -57,11 +61,18 @@ class LoopbackServer:
         self._http.shutdown()
         self._http.server_close()
 
-    def respond(self, path: str, body: dict[str, Any], authorization: str | None) -> tuple[int, Any]:
+    def respond(self, path: str, body: dict[str, Any], authorization: str | None) -> tuple[Any, ...]:
+        """The status, the answer, and perhaps headers."""
         if self.api_key and authorization != f"Bearer {self.api_key}":
             return 401, {"error": f"bad key: {authorization}"}
         if path == "/v1/models" and self.kind != "generate":
-            return 200, {"data": [{"id": self.model, "root": self.model, "max_model_len": self.context}]}
+            adapters = [{"id": name, "root": root, "parent": self.model} for name, root in self.adapters.copy().items()]
+            return 200, {"data": [{"id": self.model, "root": self.model, "max_model_len": self.context}, *adapters]}
+        if path == "/health":
+            return 200, {}
+        if path == "/v1/load_lora_adapter":
+            self.adapters[body["lora_name"]] = body["lora_path"]
+            return 200, "Success"
         paths = {"generate": "/generate", "chat": "/v1/chat/completions"}
         if path != paths.get(self.kind, "/v1/completions"):
             return 404, {"detail": "Not Found"}
@@ -71,8 +82,9 @@ class LoopbackServer:
                 return self.fail_with, {"error": f"failing on purpose for {authorization}"}
             if self.kind == "generate":
                 return 200, self._generate(body)
-            if body["model"] != self.model:
+            if body["model"] not in (self.model, *self.adapters):
                 return 404, {"error": f"no model {body['model']}"}
+            self.answering = body["model"]
             return self._chat(body) if self.kind == "chat" else self._completions(body)
 
     def _text(self, output: Generated) -> str:
@@ -87,7 +99,9 @@ class LoopbackServer:
         for output in self.generate(body["prompt"], body["n"], body["max_tokens"]):
             choice = {"text": self._text(output), "finish_reason": output.finish_reason, "logprobs": None}
             if self.kind == "vllm":
-                choice |= {"token_ids": output.tokens, "logprobs": {"token_logprobs": output.logprobs}}
+                certain = self.processed_logprobs and body["top_k"] == 1
+                logprobs = [0.0] * len(output.tokens) if certain else output.logprobs
+                choice |= {"token_ids": output.tokens, "logprobs": {"token_logprobs": logprobs}}
             elif body["logprobs"]:
                 steps = zip(output.tokens, output.logprobs, strict=True)
                 choice["logprobs"] = {"content": [{"id": token, "logprob": logprob} for token, logprob in steps]}
@@ -149,12 +163,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        status, answer = self.server.owner.respond(self.path, body, self.headers.get("Authorization"))
+        status, answer, *headers = self.server.owner.respond(self.path, body, self.headers.get("Authorization"))
         payload = json.dumps(answer).encode()
         try:
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(payload)))
+            for name, value in dict(*headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(payload)
         except ConnectionError:

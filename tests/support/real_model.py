@@ -1,5 +1,6 @@
 """A real language model behind the loopback server."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tests.support.inference import Generated, LoopbackServer
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def model_server(model: Any, tokenizer: Any, **options: Any) -> LoopbackServer:
+def generating(model: Any, tokenizer: Any) -> Callable[[list[int], int, int], list[Generated]]:
     """Samples at temperature 1, and reports the logprobs that it sampled from, as vLLM does."""
 
     def generate(prompt: list[int], count: int, max_tokens: int) -> list[Generated]:
@@ -26,4 +27,8 @@ def model_server(model: Any, tokenizer: Any, **options: Any) -> LoopbackServer:
             outputs.append(Generated(tokens[:end], row[:end], "stop" if stopped else "length"))
         return outputs
 
-    return LoopbackServer(tokenizer, generate, model=SMALL_MODEL, **options)
+    return generate
+
+
+def model_server(model: Any, tokenizer: Any, **options: Any) -> LoopbackServer:
+    return LoopbackServer(tokenizer, generating(model, tokenizer), model=SMALL_MODEL, **options)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from kernelbench_env.rewards import RewardSettings, reward
+from kernelbench_env.rewards import RECIPES, RewardSettings
 from kernelbench_env.runs.records import Sample, Stored
 from kernelbench_env.verdict import Status, Verdict
 
@@ -36,7 +36,7 @@ def sample(result: float | str, verdict: dict[str, Any] | None = None, **fields:
         "level": 1,
         "messages": [{"role": "user", "content": "Write a kernel."}],
         "text": answer(result),
-        "reward": reward(judged, RewardSettings()),
+        "reward": None if result == "unscored" else RECIPES["default"](judged, RewardSettings()),
     }
     return Sample(verdict=judged, **defaults | fields)
 

@@ -45,10 +45,10 @@ def inspect_records(run_dir: Path, damage: list[str]) -> dict[str, Any]:
     # Outcomes first: in a run that is still going, their samples are already written.
     outcomes = list(read("outcomes.jsonl", Outcome))
     samples = {(sample.rollout, sample.turn, sample.episode) for sample in read("samples.jsonl", Sample)}
-    groups = {(group.rollout, group.turn) for group in read("groups.jsonl", _Group)}
+    groups = {(group.rollout, group.turn, group.extra) for group in read("groups.jsonl", _Group)}
     list(read("evaluations.jsonl", Evaluation))
 
-    settled = {(outcome.rollout, outcome.turn) for outcome in outcomes}
+    settled = {(outcome.rollout, outcome.turn, outcome.extra) for outcome in outcomes}
     for name, keys in (("samples.jsonl", samples), ("outcomes.jsonl", settled), ("groups.jsonl", groups)):
         if repeats := counts[name] - len(keys):
             damage.append(f"{run_dir / name} repeats {repeats} of its records.")

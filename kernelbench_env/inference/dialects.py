@@ -1,17 +1,18 @@
 """The ways to ask a server for completions: what to send, and how to read the answer."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kernelbench_env.rollout.policy import Prompt, Sampling
+from kernelbench_env.inference.policy import Prompt, Sampling, SamplingError
 from kernelbench_env.settings import EnvSettings
 
 Json = dict[str, Any]
 
 # vLLM fills in what is not sent from the model's generation config, and the trainer would not know.
-_UNFILTERED = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_UNFILTERED = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ class Api:
     path: str
     body: Callable[[SamplingRequest], Json]
     choices: Callable[[Json], list[Choice]]
+    hosted: bool = False
+    """It sends only the fields of OpenAI's own API, and those that the user has set."""
 
 
-def _common(request: SamplingRequest) -> Json:
-    return {"n": request.count, "temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
+def _self_hosted(request: SamplingRequest) -> Json:
+    sampling = request.sampling
+    filters = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+    return {"n": request.count, "max_tokens": sampling.max_tokens, **filters, **_UNFILTERED}
 
 
 def _exact(tokens: list[int], logprobs: list[float]) -> tuple[list[int], list[float]]:
@@ -55,11 +60,9 @@ def _completions_body(request: SamplingRequest, logprobs: int) -> Json:
     return {
         "model": request.model,
         "prompt": request.prompt.tokens,
-        "max_tokens": request.sampling.max_tokens,
         "logprobs": logprobs,
         "return_token_ids": True,
-        **_common(request),
-        **_UNFILTERED,
+        **_self_hosted(request),
     }
 
 
@@ -80,13 +83,7 @@ def _llama_cpp_choices(answer: Json) -> list[Choice]:
 
 
 def _generate_body(request: SamplingRequest) -> Json:
-    return {
-        "prompt": {"prompt_token_ids": request.prompt.tokens},
-        "max_tokens": request.sampling.max_tokens,
-        "logprobs": 0,
-        **_common(request),
-        **_UNFILTERED,
-    }
+    return {"prompt": {"prompt_token_ids": request.prompt.tokens}, "logprobs": 0, **_self_hosted(request)}
 
 
 def _generate_choices(answer: Json) -> list[Choice]:
@@ -99,7 +96,7 @@ def _generate_choices(answer: Json) -> list[Choice]:
 
 
 def _chat_body(request: SamplingRequest, **extra: Any) -> Json:
-    body = {"model": request.model, "messages": request.prompt.messages, **_common(request), **extra}
+    body = {"model": request.model, "messages": request.prompt.messages, **extra}
     if effort := request.settings.reasoning_effort:
         body["reasoning_effort"] = effort
     if limit := request.settings.max_reasoning_tokens:
@@ -109,12 +106,22 @@ def _chat_body(request: SamplingRequest, **extra: Any) -> Json:
 
 def _self_hosted_chat_body(request: SamplingRequest) -> Json:
     switch = {"enable_thinking": request.settings.thinking_mode}
-    return _chat_body(request, max_tokens=request.sampling.max_tokens, chat_template_kwargs=switch, **_UNFILTERED)
+    return _chat_body(request, chat_template_kwargs=switch, **_self_hosted(request))
+
+
+def _hosted_chat_body(limit_name: str, neutral_too: bool, request: SamplingRequest) -> Json:
+    sampling = request.sampling
+    filters = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    sent = {name: value for name, value in filters.items() if neutral_too or value != 1}
+    top_k = {"top_k": sampling.top_k} if sampling.top_k else {}
+    return _chat_body(request, n=request.count, **{limit_name: sampling.max_tokens}, **sent, **top_k)
 
 
 def _chat_choices(answer: Json) -> list[Choice]:
     choices = []
     for choice in answer["choices"]:
+        if choice.get("finish_reason") == "content_filter":
+            raise SamplingError("its content filter withheld the completion")
         message = choice["message"]
         text = message.get("content") or ""
         if not isinstance(text, str):
@@ -125,14 +132,16 @@ def _chat_choices(answer: Json) -> list[Choice]:
     return choices
 
 
-# Tried in this order. Hosted chat APIs refuse fields that they do not know, and differ on the name of the limit.
+# Tried in this order. Hosted chat APIs refuse fields that they do not know, and differ on the name of the limit. Some
+# reasoning models refuse `temperature` beside `top_p`, or either at all, even with the value that changes nothing.
 APIS = (
     Api("completions", "/completions", lambda r: _completions_body(r, logprobs=0), _vllm_choices),
     Api("completions", "/completions", lambda r: _completions_body(r, logprobs=1), _llama_cpp_choices),
     Api("generate", "/generate", _generate_body, _generate_choices),
     Api("chat", "/chat/completions", _self_hosted_chat_body, _chat_choices),
-    Api("chat", "/chat/completions", lambda r: _chat_body(r, max_tokens=r.sampling.max_tokens), _chat_choices),
-    Api(
-        "chat", "/chat/completions", lambda r: _chat_body(r, max_completion_tokens=r.sampling.max_tokens), _chat_choices
+    *(
+        Api("chat", "/chat/completions", functools.partial(_hosted_chat_body, limit, neutral), _chat_choices, True)
+        for neutral in (True, False)
+        for limit in ("max_tokens", "max_completion_tokens")
     ),
 )

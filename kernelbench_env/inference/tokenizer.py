@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.rollout.policy import Completion, Prompt
+from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.runs.records import Message
 
 BYTES = "bytes"

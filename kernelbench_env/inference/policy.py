@@ -23,6 +23,9 @@ class Sampling:
     max_tokens: int
     temperature: float
     top_p: float = 1.0
+    top_k: int = 0
+    model: str | None = None
+    """The weights to stay with while the server has them. By default the newest."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Completion:
     logprobs: list[float] | None
     """One per token. None when the tokens were made from the text, and so may not be those that were sampled."""
     cut_off: bool
+    model: str = ""
 
 
 class SamplingError(Exception):
@@ -42,6 +46,16 @@ class Policy(Protocol):
     @property
     def context_tokens(self) -> int | None:
         """The most tokens in a prompt and its completion, if known."""
+        ...
+
+    @property
+    def model(self) -> str:
+        """The model that would answer now."""
+        ...
+
+    @property
+    def requests(self) -> int:
+        """In flight."""
         ...
 
     async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:

@@ -3,14 +3,15 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from kernelbench_env.errors import InputError
+from kernelbench_env.inference.policy import Completion, Prompt, Sampling
+from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.resources import read_json_lines
-from kernelbench_env.rollout.policy import Completion, Prompt, Sampling
-from kernelbench_env.rollout.tokenizer import ChatTokenizer
 from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.runs.state import read_records
 
@@ -25,6 +26,7 @@ class Saved(BaseModel):
     episode: int = 0
     turn: int = 1
     phase: Phase = "train"
+    model: str | None = None
 
 
 Episodes = Mapping[str, Sequence[Sequence[Saved]]]
@@ -61,6 +63,8 @@ class Replay:
     """Gives each problem's episodes in order, and starts over when they run out. A short one repeats its last turn."""
 
     context_tokens = None
+    model = ""
+    requests = 0
 
     def __init__(self, episodes: Episodes, tokenizer: ChatTokenizer) -> None:
         self._episodes = episodes
@@ -69,4 +73,4 @@ class Replay:
     async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:
         episodes = self._episodes[prompt.problem_id]
         chosen = [episodes[(prompt.episode + n) % len(episodes)][: prompt.turn][-1] for n in range(count)]
-        return [self._tokenizer.from_text(prompt, saved.text, saved.cut_off) for saved in chosen]
+        return [replace(self._tokenizer.from_text(prompt, s.text, s.cut_off), model=s.model or "") for s in chosen]

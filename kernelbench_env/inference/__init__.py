@@ -1,0 +1,1 @@
+"""Where completions come from: inference servers, their dialects, replays, and the tokenizer."""
