@@ -11,8 +11,8 @@ from typing import Any
 
 import modal
 
-from kernelbench_env.cli import modal_run
-from kernelbench_env.scorers.modal import checks, deployment, jobs, worker
+from kernelbench_env.cli import modal_jobs, modal_run
+from kernelbench_env.scorers.modal import deployment, worker
 
 ROOT = Path(__file__).parent
 VOLUME_PATH = Path(os.environ.get("KERNELBENCH_ENV_VOLUME_PATH", "/runs"))
@@ -105,12 +105,12 @@ class Service:
 
 @app.function(image=tests_image, timeout=2 * HOUR, **SIZE)
 def run_gpu_tests(arguments: list[str]) -> int:
-    return modal_run.in_container(checks.gpu_tests, Path("/opt/checks"), arguments)
+    return modal_run.in_container(modal_jobs.gpu_tests, Path("/opt/checks"), arguments)
 
 
 @app.function(**UNTRUSTED, allow_pickle=False, single_use_containers=True)
 async def run_score(problem: str, completion: str, settings: str, profile: bool) -> dict[str, object]:
-    return await checks.score(problem, completion, settings, profile)
+    return await modal_jobs.score(problem, completion, settings, profile)
 
 
 @app.function(image=installed, volumes=RUNS, allow_pickle=False)
@@ -122,19 +122,21 @@ def keep_file(path: str, content: bytes) -> None:
 
 @app.function(image=trainer_image, volumes=RUNS, timeout=24 * HOUR, single_use_containers=True, **SIZE)
 def run_job(job: dict[str, object]) -> int:
-    return modal_run.in_container(jobs.run_job, jobs.ModalJob.model_validate(job), VOLUME_PATH, volume.commit)
+    return modal_run.in_container(
+        modal_jobs.run_job, modal_jobs.ModalJob.model_validate(job), VOLUME_PATH, volume.commit
+    )
 
 
 @app.function(image=installed, volumes=RUNS_READ_ONLY, cpu=2, memory=16 << 10, timeout=HOUR)
 def run_inspect(name: str, arguments: list[str]) -> int:
-    return modal_run.in_container(checks.inspect, VOLUME_PATH, name, arguments)
+    return modal_run.in_container(modal_jobs.inspect, VOLUME_PATH, name, arguments)
 
 
 def on_gpu(function: modal.Function, gpu: str, **options: Any) -> modal.Function:
     return function.with_options(gpu=deployment.pinned(gpu), **SIZE, **options)
 
 
-def launch(job: jobs.ModalJob, gpu: str, secret_names: str, retries: int | None = None) -> None:
+def launch(job: modal_jobs.ModalJob, gpu: str, secret_names: str, retries: int | None = None) -> None:
     secrets = [modal.Secret.from_name(name) for name in secret_names.replace(",", " ").split()]
     # Spawned, so that it outlives this process under `modal run --detach`.
     sys.exit(on_gpu(run_job, gpu, secrets=secrets, retries=retries).spawn(job.model_dump()).get())

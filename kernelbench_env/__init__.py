@@ -16,6 +16,8 @@ _API = {
     "BlockingGrader": "integrations.blocking",
     "next_conversation": "rollout.prompts",
     "RewardContext": "rewards",
+    "KernelLanguage": "languages",
+    "LanguageEvents": "languages",
     "KernelBenchEnvError": "errors",
 }
 __all__ = list(_API)

@@ -3,14 +3,18 @@
 import contextlib
 import os
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
 from kernelbench_env.verdict import Baseline, Language, Precision, Protocol
+
+LANGUAGE_ENTRY_POINTS = "kernelbench_env.languages"
 
 
 class ScoringSettings(BaseModel):
@@ -19,7 +23,7 @@ class ScoringSettings(BaseModel):
     scorer: str = Field(
         "local", description="Where submissions are scored: `local`, `modal`, `ray`, or the URL of a `scorer` service."
     )
-    language: Language | None = Field(
+    language: str | None = Field(
         None, description="The language that prompts ask for. By default `cuda` on a GPU and `cpp` on the CPU."
     )
     devices: str = Field(
@@ -76,6 +80,15 @@ class ScoringSettings(BaseModel):
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
 
+    @field_validator("language")
+    @classmethod
+    def _installed(cls, name: str | None) -> str | None:
+        if name is not None and name not in get_args(Language):
+            known = [*get_args(Language), *sorted(entry_points(group=LANGUAGE_ENTRY_POINTS).names)]
+            if name not in known:
+                raise ValueError(f"expected one of {', '.join(known)}")
+        return name
+
     @field_validator("devices", mode="before")
     @classmethod
     def _device_list(cls, value: Any) -> str:
@@ -94,6 +107,10 @@ class ScoringSettings(BaseModel):
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return Path(os.path.expanduser(path)).absolute()
+
+    @property
+    def rules(self) -> GradingProtocol:
+        return PROTOCOLS[self.protocol]
 
     def scoring(self) -> "ScoringSettings":
         """Only these fields: workers unpickle them, and must not import what a subclass would."""

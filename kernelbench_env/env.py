@@ -24,13 +24,13 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.edits import reconciled, rows_of
 from kernelbench_env.rollout.groups import Group
 from kernelbench_env.rollout.offline import Hooks
-from kernelbench_env.rollout.progress import Progress
 from kernelbench_env.rollout.run import Run
 from kernelbench_env.rollout.startup import open_run
 from kernelbench_env.rollout.trainer_api import API_ERRORS, TrainerApi
+from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import DropCause, Sample
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings
-from kernelbench_env.settings.server import DEFAULT_URL
+from kernelbench_env.settings.inference import DEFAULT_URL
 from kernelbench_env.settings.urls import without_credentials
 
 logger = logging.getLogger(__name__)
@@ -317,7 +317,7 @@ class KernelBenchEnv(BaseEnv):
         except asyncio.CancelledError:
             lost = DropCause.CANCELLED
             # Atropos takes a cancelled rollout up again only if it had not yet been collected.
-            self._run.sampler.release(item.id)
+            self._run.curriculum.release(item.id)
             raise
         finally:
             self._run.settle([group.dropped(lost) if lost and group.data else group for group in groups])

@@ -1,6 +1,6 @@
 """Finds the files that ship with the package, and opens the paths that users supply."""
 
-import codecs
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -15,14 +15,6 @@ Model = TypeVar("Model", bound=BaseModel)
 
 MAX_FILE_BYTES = 1 << 30
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 def data_folder(name: Literal["prompts", "configs"]) -> Path:
     """A folder that is at the top of a checkout, and inside the package in a wheel."""
@@ -34,18 +26,24 @@ def data_folder(name: Literal["prompts", "configs"]) -> Path:
 
 
 def read_text(path: str | Path) -> str:
-    """A file's text with Unix line ends, from UTF-8, or from UTF-16 or UTF-32 with a byte order mark."""
-    data = _read_bytes(path)
-    encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if data.startswith(mark)), "utf-8-sig")
+    """A file's text with Unix line ends, from UTF-8, UTF-16 or UTF-32."""
     try:
-        text = data.decode(encoding)
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        if "\0" in text:
+            raise ValueError("it holds NUL bytes, so it is not text")
+        return text
     except UnicodeDecodeError as error:
-        expected = encoding.removesuffix("-sig").upper()
-        line = error.object[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
-        raise InputError(f"Cannot read {path}: line {line} is not {expected} text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"Cannot read {path}: it holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        reason = f"line {line} is not {error.encoding[:6].upper()} text. Save it as UTF-8"
+    except OSError as error:
+        reason = "it is a folder, not a file" if isinstance(error, IsADirectoryError) else str(error.strerror).lower()
+    except (ValueError, RuntimeError) as error:  # those above, a NUL in the path, or an unknown ~user
+        reason = str(error).rstrip(".")
+    raise InputError(f"Cannot read {path}: {reason}.")
 
 
 def read_json_lines(path: Path, model: type[Model]) -> Iterator[Model]:
@@ -80,21 +78,3 @@ def require_writable(key: str, path: Path, *, folder: bool = True) -> None:
         raise HostError(f"Cannot write {path} ({key}): {nearest} is {'not ' if needs_folder else ''}a folder.")
     if not os.access(nearest, os.W_OK | (os.X_OK if needs_folder else 0)):
         raise HostError(f"Cannot write {path} ({key}): {nearest} is not writable.")
-
-
-def _read_bytes(path: str | Path) -> bytes:
-    data = bytearray()
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            # In pieces, since a pipe has no size to check beforehand.
-            while piece := file.read(1 << 20):
-                data += piece
-                if len(data) > MAX_FILE_BYTES:
-                    raise InputError(f"Cannot read {path}: it is larger than {MAX_FILE_BYTES:,} bytes.")
-    except IsADirectoryError:
-        raise InputError(f"Cannot read {path}: it is a folder, not a file.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {(error.strerror or str(error)).lower()}.") from None
-    except (ValueError, RuntimeError) as error:  # a NUL in the path, or an unknown ~user
-        raise InputError(f"Cannot read {str(path)!r}: {error}") from None
-    return bytes(data)

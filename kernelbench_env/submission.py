@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+SUBMISSION_FILE = "submission.py"  # what a runner calls the code
+
 _REASONING_NAME = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
 _REASONING_TAG = re.compile(
     rf"(?P<open><{_REASONING_NAME}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel>thought"

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-Language = Literal["cuda", "triton", "cpp"]
+Language = Literal["cuda", "triton", "cpp"]  # the bundled ones; other packages may add more
 Protocol = Literal["strict", "kernelbench"]
 Precision = Literal["tf32", "fp32", "fp16", "bf16"]
 Baseline = Literal["eager", "compile", "fastest"]
@@ -92,7 +92,7 @@ class DeviceInfo(Record):
 
     kind: Literal["cuda", "cpu"]
     name: str
-    language: Language = Field(description="The `language` setting, or this device's default.")
+    language: str = Field(description="The `language` setting, or this device's default.")
     capability: str | None = Field(None, description="CUDA compute capability, such as 9.0.")
     memory_bytes: int
     count: int = 1

@@ -23,8 +23,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelbench_env.build.builder import Builder, BuildFailure, Built
-from kernelbench_env.build.request import BuildRequest, inline_request
+from kernelbench_env.compiler.builder import Builder, BuildFailure, Built
+from kernelbench_env.compiler.request import BuildRequest, inline_request
 from kernelbench_env.errors import KernelBenchEnvError
 
 

@@ -19,12 +19,12 @@ from in_process import emit, judge_in_this_process
 from solutions import read_solutions
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.judge import audit, calibration, own_work
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import all_finite
 from kernelbench_env.judge.jobs import Job
 from kernelbench_env.problems import DEFAULT_DATASET, load_problems
-from kernelbench_env.sandbox.buffers import tensors_in
 from kernelbench_env.scorers import open_scorer
 
 ONCE = "class ModelNew(Model):\n    pass\n"
@@ -84,7 +84,7 @@ def measure_harness(arguments: argparse.Namespace, settings: ScoringSettings) ->
         for problem in load_problems(arguments.target, arguments.dataset):
             for code, found in speedups.items():
                 verdict = judge.grade(Job(problem, code, (), settings.run_timeout))
-                judge.end_turn()
+                judge.release_runner()
                 found.append(verdict.speedup or 0.0)
                 shown = {"speedup", "uncertainty", "feedback", "stage_seconds"}
                 emit(problem=problem.id, calls=1 + (code is TWICE), **verdict.model_dump(include=shown))

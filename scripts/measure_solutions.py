@@ -16,22 +16,24 @@ from unittest import mock
 from in_process import emit, judge_in_this_process
 from solutions import Solution, read_solutions
 
-from kernelbench_env.build.builder import Builder
+from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.judge import bench
-from kernelbench_env.judge.inputs import NATIVE
+from kernelbench_env.engine import devices
+from kernelbench_env.engine.machine import ForkServer
+from kernelbench_env.engine.preparation import Preparer, Submission
+from kernelbench_env.harness import weights
+from kernelbench_env.harness.messages import PROBE_SOURCE
 from kernelbench_env.judge.jobs import Job
 from kernelbench_env.judge.judge import Judge
 from kernelbench_env.judge.reference import BadProblem
+from kernelbench_env.judge.runners import BuildWanted, Rejected
+from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problems import DEFAULT_DATASET
-from kernelbench_env.sandbox import weights
-from kernelbench_env.sandbox.process import BuildWanted, ForkServer, Rejected, probe_source
-from kernelbench_env.scorers import devices
-from kernelbench_env.scorers.preparation import Preparer, Submission
+from kernelbench_env.protocols import NATIVE, PROTOCOLS
 from kernelbench_env.verdict import Status, Verdict
 
 RULES = {
-    "varied inputs": mock.patch.object(bench, "STRICT_DISTRIBUTIONS", (NATIVE,)),
+    "varied inputs": mock.patch.dict(vars(PROTOCOLS["strict"]), distributions=(NATIVE,)),
     "varied weights": mock.patch.object(weights, "constants_of", lambda _: ()),
 }
 
@@ -42,10 +44,10 @@ class Grader:
     def __init__(self, settings: ScoringSettings, stack: contextlib.ExitStack, fast: bool = True) -> None:
         gpus, workers = devices.choose_gpus(settings, devices.visible_gpus()), len(os.sched_getaffinity(0))
         self._settings, self._loop = settings, stack.enter_context(asyncio.Runner())
-        server = stack.enter_context(contextlib.closing(ForkServer(bool(gpus))))
+        server = stack.enter_context(contextlib.closing(ForkServer(BUNDLED["cuda" if gpus else "cpp"])))
         capability = gpus[0].capability if gpus else None
         builder = Builder(settings.cache_dir, capability=capability, workers=workers, cache_bytes=10**10, fast=fast)
-        self._loop.run(builder.build_library(probe_source()))
+        self._loop.run(builder.build_library(PROBE_SOURCE))
         self._preparer = Preparer(settings, builder, lambda: server.socket, bool(gpus), workers)
 
     def prepare(self, solutions: list[Solution]) -> list[Submission | Verdict]:
@@ -76,7 +78,7 @@ class Grader:
                 except BuildWanted as wanted:
                     self._loop.run(self._preparer.build(submission, wanted.need, on_device=True))
                 finally:
-                    judge.end_turn()
+                    judge.release_runner()
         except Rejected as rejected:
             return Verdict(status=rejected.status, feedback=rejected.feedback)
         except BadProblem as error:

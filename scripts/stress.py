@@ -15,9 +15,11 @@ from pathlib import Path
 import psutil
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import DEFAULT_DATASET, load_problem
-from kernelbench_env.scorers import Scorer, canary, open_scorer
+from kernelbench_env.scorers import Scorer, open_scorer
+from tests.support.kernels import SQUARE
 
 MAP = """import ctypes, torch, triton, triton.language as tl
 
@@ -84,8 +86,8 @@ async def on_gpu(scorer: Scorer, dataset: str) -> None:
 
 
 async def soak(scorer: Scorer, count: int, cache_dir: Path) -> None:
-    problem: Problem = canary.PROBLEM
-    good, outcomes = canary.solution("cpp"), Counter[str]()
+    problem: Problem = SQUARE
+    good, outcomes = BUNDLED["cpp"].canary()[1], Counter[str]()
 
     async def score(n: int) -> None:
         expected, line = FAILURES[n // 10 % 2] if n % 10 == 9 else ("correct", "pass")

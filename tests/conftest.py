@@ -7,9 +7,9 @@ import pytest
 
 from kernelbench_env import cli, scorers
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.devices import visible_gpus
 from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.scorers import open_scorer
-from kernelbench_env.scorers.devices import visible_gpus
 from tests.support.atropos import AtroposApi
 from tests.support.commands import flags
 from tests.support.fake_scorer import FakeScorer
@@ -18,7 +18,15 @@ from tests.support.inference import fake_vllm
 os.environ["WANDB_MODE"] = "disabled"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that compile, or are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        slow = {item for item in items if "cache_dir" in item.fixturenames or item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
     if not visible_gpus():
         for item in items:
             if item.get_closest_marker("gpu"):

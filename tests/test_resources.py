@@ -15,7 +15,7 @@ def test_marked_text_with_windows_line_ends_is_read(tmp_path, encoding):
     ("content", "cause"),
     [
         (b"\ncaf\xe9", "line 2 is not UTF-8"),
-        (b"a\0b\0", "NUL"),
+        (b"ab\0c", "NUL"),
         (b"\xff\xfea", "not UTF-16"),
         (b"a" * 101, "larger than"),
     ],

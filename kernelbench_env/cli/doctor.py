@@ -6,13 +6,13 @@ import platform
 from argparse import Namespace
 
 from kernelbench_env import scorers
-from kernelbench_env.build.builder import Builder
 from kernelbench_env.cli.terminal import printable
+from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.confinement import LAYERS
+from kernelbench_env.engine.devices import BUSY_BYTES, visible_gpus
 from kernelbench_env.errors import KernelBenchEnvError
-from kernelbench_env.sandbox.confinement import LAYERS
-from kernelbench_env.sandbox.process import probe_source
-from kernelbench_env.scorers.devices import BUSY_BYTES, visible_gpus
+from kernelbench_env.harness.messages import PROBE_SOURCE
 from kernelbench_env.settings import Config
 
 
@@ -47,7 +47,7 @@ async def _describe_host(settings: ScoringSettings) -> None:
     capability = gpus[0].capability if gpus else None
     builder = Builder(settings.cache_dir, capability=capability, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
     try:
-        await builder.build_library(probe_source())
+        await builder.build_library(PROBE_SOURCE)
     except KernelBenchEnvError as error:
         _line("toolchain", f"FAILED. {error}")
         return

@@ -7,8 +7,8 @@ from rich.table import Column, Table
 
 from kernelbench_env.cli.terminal import printable, show
 from kernelbench_env.errors import HostError
-from kernelbench_env.rollout.progress import Progress
-from kernelbench_env.runs.figures import figure
+from kernelbench_env.runs.metrics import figure
+from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import Estimate
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Status

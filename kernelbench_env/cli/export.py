@@ -4,7 +4,7 @@ import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from kernelbench_env.cli.interruptible import stop_at_once_on_signals
+from kernelbench_env.cli.signals import stop_at_once_on_signals
 from kernelbench_env.errors import InputError
 from kernelbench_env.runs.export import Criteria, export_kernels, export_preferences, export_sft
 from kernelbench_env.settings import Config

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from kernelbench_env.cli.interruptible import stop_at_once_on_signals
+from kernelbench_env.cli.signals import stop_at_once_on_signals
 from kernelbench_env.runs.inspection import inspect_run
 from kernelbench_env.settings import Config
 

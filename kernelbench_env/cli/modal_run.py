@@ -13,16 +13,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kernelbench_env.cli import refuse_unknown, scorer, status_of
+from kernelbench_env.cli.modal_jobs import ModalJob, pack, run_folder
 from kernelbench_env.cli.terminal import start_logging
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
+from kernelbench_env.languages import language_for
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
 from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.scorers.modal import deployment
-from kernelbench_env.scorers.modal.jobs import ModalJob, pack, run_folder
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config, load_config, split_flags
-from kernelbench_env.settings.server import DEFAULT_URL
+from kernelbench_env.settings.inference import DEFAULT_URL
 from kernelbench_env.tasks import run_blocking
 from kernelbench_env.verdict import Status, Verdict
 
@@ -55,7 +56,7 @@ def worker_settings(flags: str, gpu: str) -> str:
     """The scoring settings among `--env.KEY VALUE` flags, as a container takes them."""
     env = _config(words(flags), None, only_settings=True).env
     values = env.scoring().model_dump(mode="json", exclude={"scorer", "cache_dir", "devices"})
-    values["language"] = env.language or ("cuda" if deployment.gpu_count(gpu) else "cpp")
+    values["language"] = language_for(env, gpu=deployment.gpu_count(gpu) > 0).name
     return json.dumps(values | {"build_workers": env.build_workers or deployment.WORKER_CORES})
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from kernelbench_env.cli.interruptible import stop_at_once_on_signals
+from kernelbench_env.cli.signals import stop_at_once_on_signals
 from kernelbench_env.runs.report import write_comparison, write_report
 from kernelbench_env.settings import Config
 

@@ -33,7 +33,7 @@ async def run(args: Namespace, config: Config) -> int:
     async with scorers.open_scorer(config.env.scoring()) as scorer:
         verdicts = await run_all(scorer.score(problem, completion) for completion in completions)
         verdicts = [redacted(verdict, config) for verdict in verdicts]
-        if config.env.protocol == "strict" and any(verdict.status is Status.CORRECT for verdict in verdicts):
+        if config.env.rules.audits_problems and any(verdict.status is Status.CORRECT for verdict in verdicts):
             await _warn_if_unfit(scorer, problem)
 
     contexts = [RewardContext(problem, completion) for completion in completions]

@@ -2,9 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kernelbench_env import scorers
+from kernelbench_env import extras, scorers
 from kernelbench_env.errors import InputError
-from kernelbench_env.scorers import extras
 from kernelbench_env.scorers.service.access import TOKEN_VARIABLE, read_token
 from kernelbench_env.settings import Config
 
@@ -20,8 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 async def run(args: Namespace, config: Config) -> int:
     extras.require("service")
-    from kernelbench_env.scorers.service.app import create_app
-    from kernelbench_env.scorers.service.server import bind, serve
+    from kernelbench_env.scorers.service.app import bind, create_app, serve
 
     if args.openenv:
         from kernelbench_env.integrations.openenv import mount

@@ -36,3 +36,10 @@ def run_until_signal(command: Coroutine[Any, Any, int]) -> int:
             return 128 + received[0]
 
     return run_blocking(supervise())
+
+
+def stop_at_once_on_signals() -> None:
+    """The loop hears a signal only while a command awaits. These never do, and have no processes to end."""
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        loop.remove_signal_handler(number)

@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from kernelbench_env.runs.figures import figure
+from kernelbench_env.runs.metrics import figure
 from kernelbench_env.settings.loading import SECTIONS, Sections
 from kernelbench_env.verdict import Status, Verdict
 

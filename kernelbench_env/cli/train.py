@@ -13,16 +13,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kernelbench_env import extras
 from kernelbench_env.cli.serve import make_environment
 from kernelbench_env.cli.terminal import logging_to
+from kernelbench_env.engine.devices import BUSY_BYTES, Gpu, visible_gpus
 from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.languages import needed_device
 from kernelbench_env.programs import Program, atropos_api, ended_before_answer, first_to_end, on_gpus, started
 from kernelbench_env.runs.folder import RunFolder
-from kernelbench_env.scorers import extras
-from kernelbench_env.scorers.devices import BUSY_BYTES, Gpu, visible_gpus
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config
-from kernelbench_env.settings.server import DEFAULT_MODEL
+from kernelbench_env.settings.inference import DEFAULT_MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ def share_gpus(config: Config, visible: list[Gpu]) -> Shares:
         return Shares([], [], env.devices)
     named = env.devices.split(",") if env.scorer == "local" else []
     idle = [n for n, gpu in enumerate(visible) if gpu.used_bytes < BUSY_BYTES and gpu.label not in named]
-    takes_the_rest = named == ["auto"] and env.language != "cpp"
+    takes_the_rest = named == ["auto"] and needed_device(env) != "cpu"
     ours = idle[: max(0, min(wanted + 1, len(idle) - takes_the_rest))]
     if len(ours) < (wanted + 1 if wanted > 1 else 1):
         needs = f"vLLM and the trainer need {wanted + 1}" if wanted > 1 else "vLLM and the trainer can share 1"

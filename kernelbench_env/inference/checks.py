@@ -3,7 +3,7 @@
 import logging
 from collections import OrderedDict
 
-from kernelbench_env.inference.client import InferenceServer
+from kernelbench_env.inference.servers import InferenceServer
 from kernelbench_env.settings import EnvSettings
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import openai
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.inference.policy import SamplingError
+from kernelbench_env.settings.inference import DEFAULT_URL, ServerSettings
 from kernelbench_env.settings.keys import masked
-from kernelbench_env.settings.server import DEFAULT_URL, ServerSettings
 from kernelbench_env.settings.urls import without_credentials
 
 _BUSY = (408, 499, 502, 503, 504, 529)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernelbench_env.settings.server import DEFAULT_MODEL
+from kernelbench_env.settings.inference import DEFAULT_MODEL
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.problems import Split, load_problem, load_problems, split_problems
 from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.rollout.credit import tie_speeds
-from kernelbench_env.rollout.pool import ProblemPool
+from kernelbench_env.rollout.curriculum import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.runs.records import Message
 from kernelbench_env.settings import EnvSettings, load_config
@@ -37,7 +37,7 @@ class Grader:
         self.settings = settings
         self._scorer = scorer
         self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts)
-        self._audits = ProblemPool([], scorer if settings.protocol == "strict" else None)
+        self._audits = ProblemPool([], scorer if settings.rules.audits_problems else None)
         self._found: dict[str, Problem] = {}
 
     @property

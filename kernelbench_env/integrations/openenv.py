@@ -12,13 +12,14 @@ from typing import Any
 
 from pydantic import Field
 
+from kernelbench_env import extras
 from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.runs.records import Message
-from kernelbench_env.scorers import Scorer, extras
+from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Verdict
 

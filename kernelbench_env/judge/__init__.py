@@ -1,1 +1,1 @@
-"""The trusted side: inputs, the reference, comparison, timing and the audit."""
+"""TRUSTED. Inputs, the reference, the comparison, the clock that is paid, and the audit. Never imports `runner`."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
+from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.judge import calibration
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import Distance, distance
 from kernelbench_env.judge.reference import Case
-from kernelbench_env.sandbox.buffers import tensors_in
 
 # A wrong answer must miss by this many tolerances, so that its rejection does not hang on the luck of a draw.
 MARGIN = 1.5

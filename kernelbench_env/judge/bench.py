@@ -3,18 +3,19 @@
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
+from kernelbench_env.harness.buffers import lay_out, tensors_in
+from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge.checker import Checker
 from kernelbench_env.judge.compare import all_finite
-from kernelbench_env.judge.inputs import NATIVE, STRICT_DISTRIBUTIONS
 from kernelbench_env.judge.jobs import Job, Stage
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, blaming_problem
-from kernelbench_env.sandbox.buffers import lay_out, tensors_in
-from kernelbench_env.sandbox.device import Device
-from kernelbench_env.sandbox.tracing import Tracer
+from kernelbench_env.protocols import NATIVE
 from kernelbench_env.verdict import Baseline
 
 
@@ -27,13 +28,12 @@ class Bench:
         self.problem = job.problem
         self.distributions: list[str] = []
         self._compiled: Callable[..., Any] | None = None
-        strict = device.protocol == "strict"
         with blaming_problem():
             self.reference = Reference(job.problem, device)
             self.checker = Checker(self.reference)
             self._survey(self.reference.run(NATIVE), tracer, baseline)
         times = []
-        for distribution in STRICT_DISTRIBUTIONS if strict else (NATIVE,) * 3:
+        for distribution in device.protocol.distributions:
             if distribution in job.fatal_distributions:
                 continue
             announce(Stage(distribution=distribution))
@@ -80,7 +80,7 @@ class Bench:
         self.work = work
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
-        if reference.device.protocol == "strict" and all_finite(case.expected):
+        if not reference.device.protocol.allclose and all_finite(case.expected):
             # Calibrating is the judge's greatest need for memory. Done now, torch's allocator holds on to enough.
             self.checker.calibrate(case)
 
@@ -108,3 +108,23 @@ class Bench:
         eager_ms = min(self.reference.time_again(self.reference.model, case) for _ in range(5))
         if not only_if_faster or compiled_ms < eager_ms:
             self._compiled = compiled
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The device's measured bandwidth and matrix rate, and the least time that they allow a problem."""
+
+    bytes_per_ms: float
+    operations_per_ms: float
+
+    @classmethod
+    def measure(cls, device: Device) -> Self:
+        elements, side = (1 << 27, 4096) if device.is_gpu else (1 << 21, 384)
+        data = torch.randn(elements, device=device.kind)
+        matrix = torch.randn(side, side, device=device.kind, dtype=device.dtype)
+        copy_ms = min(device.timed_call(torch.clone, [data], 0)[1] for _ in range(5))
+        product_ms = min(device.timed_call(torch.mm, [matrix, matrix], 0)[1] for _ in range(5))
+        return cls(2 * data.nbytes / copy_ms, 2 * side**3 / product_ms)
+
+    def limit_ms(self, moved_bytes: int, operations: int) -> float:
+        return max(moved_bytes / self.bytes_per_ms, operations / self.operations_per_ms, 1e-3)

@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from kernelbench_env.harness.buffers import is_dense, tensors_in
 from kernelbench_env.judge.compare import EXACT, INFINITE, Distance, chunks, distance
 from kernelbench_env.judge.reference import Case, Reference
-from kernelbench_env.sandbox.buffers import is_dense, tensors_in
 
 FP32_FLOOR = 1e-4
 NOISE_FACTOR = 3.0

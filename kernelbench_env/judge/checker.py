@@ -9,9 +9,6 @@ from kernelbench_env.judge.compare import Distance
 from kernelbench_env.judge.inputs import DESCRIPTIONS
 from kernelbench_env.judge.reference import Case, Reference
 
-UPSTREAM_TOLERANCE, UPSTREAM_HALF_TOLERANCE = 1e-4, 1e-2
-# Upstream checks five calls. Holding every timed call to its tolerance would fail borderline kernels that it passes.
-UPSTREAM_CALLS, LATER_TOLERANCE_FACTOR = 5, 10
 # The noise of a smaller output is a matter of luck, and says little about the next draw's.
 STEADY_ELEMENTS = 1000
 
@@ -29,8 +26,9 @@ class Checker:
 
     def mismatch(self, outputs: Sequence[torch.Tensor], case: Case, calls_before: int = 0) -> str | None:
         """Feedback if the outputs, which have the expected shapes and dtypes, are wrong."""
-        if self._reference.device.protocol == "kernelbench":
-            return self._upstream_mismatch(outputs, case, calls_before)
+        device = self._reference.device
+        if allclose := device.protocol.allclose:
+            return _allclose_mismatch(outputs, case, allclose.tolerance(device.precision, calls_before))
         known = self._tolerances.get(case.distribution) or [calibration.floor(e.dtype) for e in case.expected]
         for n, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
             error, tolerance = compare.distance(actual, expected, known[n].elementwise), known[n]
@@ -43,16 +41,13 @@ class Checker:
                 )
         return None
 
-    def _upstream_mismatch(self, outputs: Sequence[torch.Tensor], case: Case, calls_before: int) -> str | None:
-        full = self._reference.device.dtype == torch.float32
-        tolerance = UPSTREAM_TOLERANCE if full else UPSTREAM_HALF_TOLERANCE
-        if calls_before >= UPSTREAM_CALLS:
-            tolerance *= LATER_TOLERANCE_FACTOR
-        for n, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
-            if not compare.allclose(actual, expected, tolerance):
-                error = compare.distance(actual, expected).aggregate
-                return f"{_which(n, case)} fails allclose at {tolerance:g}. Its relative L2 error is {error:.2g}."
-        return None
+
+def _allclose_mismatch(outputs: Sequence[torch.Tensor], case: Case, tolerance: float) -> str | None:
+    for n, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
+        if not compare.allclose(actual, expected, tolerance):
+            error = compare.distance(actual, expected).aggregate
+            return f"{_which(n, case)} fails allclose at {tolerance:g}. Its relative L2 error is {error:.2g}."
+    return None
 
 
 def _which(n: int, case: Case) -> str:

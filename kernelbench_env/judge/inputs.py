@@ -12,11 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from kernelbench_env.sandbox.device import Device
+from kernelbench_env.harness.device import Device
+from kernelbench_env.protocols import NATIVE, SHIFTED, SIGNED
 
-NATIVE, SIGNED, SHIFTED = "native", "signed", "shifted"
-# The one that exposes the most comes first.
-STRICT_DISTRIBUTIONS = (SHIFTED, SIGNED, NATIVE)
 DESCRIPTIONS = {
     NATIVE: "the problem's own inputs",
     SIGNED: "signed inputs",

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.harness.messages import Extension, NeedsBuild
 from kernelbench_env.problem import Problem
-from kernelbench_env.sandbox.messages import Extension, NeedsBuild
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
 MAX_MESSAGE_BYTES = 1 << 30
+SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Assignment:
 
     settings: ScoringSettings
     gpu: str | None  # as CUDA_VISIBLE_DEVICES names it; None for the CPU
-    core: int  # the judge and its runner take turns on it, so both launch from the same caches; also the CPU device
+    core: int  # the judge and its runner alternate on it, so both launch from the same caches; also the CPU device
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Job:
     extensions: tuple[Extension, ...]
     run_timeout: float
     fatal_distributions: frozenset[str] = frozenset()
-    triton_cache: bytes = b""
+    compiled: bytes = b""
 
 
 @dataclass(frozen=True)

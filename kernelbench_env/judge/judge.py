@@ -15,21 +15,19 @@ import psutil
 import torch
 
 from kernelbench_env.errors import HostError
+from kernelbench_env.harness import driver
+from kernelbench_env.harness.buffers import SharedBuffer
+from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.messages import Attach, Start
+from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import audit
-from kernelbench_env.judge.bench import Bench
-from kernelbench_env.judge.ceilings import Ceilings
+from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
 from kernelbench_env.judge.reference import BadProblem
-from kernelbench_env.judge.schedule import Schedule
-from kernelbench_env.judge.spares import Spares
-from kernelbench_env.judge.timing import Rehearsal, Timing
+from kernelbench_env.judge.runners import Rejected, RunnerProcess, Spares
+from kernelbench_env.judge.timing import Rehearsal, Schedule, Timing
 from kernelbench_env.judge.trial import Trial
-from kernelbench_env.sandbox import driver
-from kernelbench_env.sandbox.buffers import SharedBuffer
-from kernelbench_env.sandbox.device import Device
-from kernelbench_env.sandbox.messages import Attach, Start
-from kernelbench_env.sandbox.process import Rejected, RunnerProcess
-from kernelbench_env.sandbox.tracing import Tracer
+from kernelbench_env.languages import language_for
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
@@ -113,20 +111,20 @@ class Judge:
             reference_ms=reference_ms,
         )
 
-    def end_turn(self) -> None:
+    def release_runner(self) -> None:
         runner, self._runner = self._runner, None
         if runner is not None:
             runner.close()
 
     def close(self) -> None:
-        self.end_turn()
+        self.release_runner()
         self._spares.close()
 
     def _warm_up(self, trial: Trial, job: Job) -> None:
         assert job.code is not None
         # The next runner starts up during the calls that are not timed.
         self._spares.replenish()
-        trial.load(job.code, job.extensions, job.triton_cache)
+        trial.load(job.code, job.extensions, job.compiled)
         trial.check()
         self._spares.settle()
 
@@ -137,7 +135,7 @@ class Judge:
             started = time.monotonic()
             if schedule.pairs and schedule.changes_runners:
                 self._end_runner_if_full(allowance)
-                self.end_turn()
+                self.release_runner()
                 trial.move_to(self._attach(self._buffer, allowance))
                 self._warm_up(trial, job)
             stint = trial.time(rehearsal, schedule.stint_seconds)
@@ -219,10 +217,10 @@ class Judge:
     def _end_runner(self, allowance: int) -> None:
         """Raises Rejected if its end frees more memory than it was allowed."""
         if not self.device.is_gpu:
-            self.end_turn()
+            self.release_runner()
             return
         before = self._foreign_bytes()
-        self.end_turn()
+        self.release_runner()
         if before - self._foreign_bytes() > allowance + (1 << 30):
             feedback = f"Out of memory: it took more than its {allowance / 2**30:.1f} GiB of the device."
             raise Rejected(Status.RUNTIME_ERROR, feedback) from None
@@ -242,24 +240,22 @@ class Judge:
                 try:
                     self._attach(buffer, HEADROOM_BYTES)
                 finally:
-                    self.end_turn()
+                    self.release_runner()
         except (driver.DriverError, HostError) as error:
             logger.warning("CUDA IPC does not work here, so tensors cross in host memory, which is slow: %s", error)
             return False
         return True
 
     def _describe(self) -> DeviceInfo:
-        language, layers = self._settings.language, self._spares.layers
+        language, layers = language_for(self._settings, self.device.is_gpu).name, self._spares.layers
         if not self.device.is_gpu:
             memory = psutil.virtual_memory().total
-            return DeviceInfo(
-                kind="cpu", name=_cpu_name(), language=language or "cpp", memory_bytes=memory, confinement=layers
-            )
+            return DeviceInfo(kind="cpu", name=_cpu_name(), language=language, memory_bytes=memory, confinement=layers)
         gpu = torch.cuda.get_device_properties(0)
         return DeviceInfo(
             kind="cuda",
             name=gpu.name,
-            language=language or "cuda",
+            language=language,
             capability=f"{gpu.major}.{gpu.minor}",
             memory_bytes=gpu.total_memory,
             confinement=layers,

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from kernelbench_env.sandbox.arithmetic import is_arithmetic
-from kernelbench_env.sandbox.messages import Extension, Work
+from kernelbench_env.harness.arithmetic import is_arithmetic
+from kernelbench_env.harness.messages import Extension, Work
 
 # ATen's kernels, called past the dispatcher and so past the probe. The match ends at a mangled name's length.
 DIRECT_CALL = re.compile(r"_ZN2at(?:6native|3cpu|4cuda|\d+composite[a-z]+|4_ops(?=.*redispatch))(\d+)")

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from kernelbench_env.harness import weights
+from kernelbench_env.harness.buffers import shares_memory, tensors_in
+from kernelbench_env.harness.device import Device
 from kernelbench_env.judge import inputs
 from kernelbench_env.problem import Problem
-from kernelbench_env.sandbox import weights
-from kernelbench_env.sandbox.buffers import shares_memory, tensors_in
-from kernelbench_env.sandbox.device import Device
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 State = list[tuple[dict[str, Any], str, Any]]
@@ -56,7 +56,7 @@ class Reference:
         exec(compile(problem.source, f"problem {problem.id}", "exec"), vars(module))
         self._get_inputs = module.get_inputs
         self.model = device.construct(module.Model, module.get_init_inputs, self.seed)
-        self.constants = weights.constants_of(self.model) if device.protocol == "strict" else ()
+        self.constants = weights.constants_of(self.model) if device.protocol.varies_weights else ()
         weights.vary(self.model, self.constants, self.seed)
         self._initial_state = self.state()
 

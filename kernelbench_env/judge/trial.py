@@ -1,4 +1,4 @@
-"""One submission's turn on the device.
+"""One submission's time on the device.
 
 Every call has new inputs and has its output checked, and the runner is not told which calls are paid.
 """
@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, tensors_in
+from kernelbench_env.harness.messages import Call, Called, Extension, Load, Ready, Slot, Work
 from kernelbench_env.judge import compare, own_work, timing
-from kernelbench_env.judge.bench import Bench
-from kernelbench_env.judge.ceilings import Ceilings
+from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.reference import BadProblem, Case
-from kernelbench_env.judge.schedule import Stint
-from kernelbench_env.sandbox.buffers import SharedBuffer, is_dense, sample, tensors_in
-from kernelbench_env.sandbox.messages import Call, Called, Extension, Load, Ready, Slot, Work
-from kernelbench_env.sandbox.process import BuildWanted, Rejected, RunnerProcess
+from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
+from kernelbench_env.judge.timing import Stint
 from kernelbench_env.verdict import Status
 
 CALL_SECONDS = 5.0
@@ -49,7 +48,7 @@ class Trial:
     def __init__(self, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer, run_timeout: float) -> None:
         self._bench, self._buffer = bench, buffer
         self._device = bench.reference.device
-        self._strict = self._device.protocol == "strict"
+        self._protocol = self._device.protocol
         self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)
         self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
         self.seconds_left = run_timeout
@@ -76,13 +75,13 @@ class Trial:
         """Goes on in a new runner, within the same deadline. `load` comes next."""
         self._runners.append(runner)
 
-    def load(self, code: str, extensions: tuple[Extension, ...], triton_cache: bytes) -> None:
+    def load(self, code: str, extensions: tuple[Extension, ...], compiled: bytes) -> None:
         reference = self._bench.reference
         reference.reset()
         self._extensions = self._runner.hand_over(code, extensions)
         source = self._bench.problem.source
         self._runner.thaw()
-        self._runner.send(Load(source, self._extensions, reference.seed, reference.constants, triton_cache))
+        self._runner.send(Load(source, self._extensions, reference.seed, reference.constants, compiled))
         self._await(Ready, LOAD_SECONDS_FACTOR * self._call_seconds)
         self._runner.freeze()
 
@@ -92,18 +91,18 @@ class Trial:
         try:
             self._round(distributions[0])
         except Rejected as rejected:
-            if rejected.status is Status.WRONG and self._strict and self._runner.launched:
+            if rejected.status is Status.WRONG and self._protocol.needs_own_work and self._runner.launched:
                 # The reward for a wrong answer depends on whether it was a real attempt.
                 with contextlib.suppress(Rejected, BuildWanted):
                     self._exchange(self._bench.reference.draw(distributions[0], secrets.randbits(62)), 0, trace=True)
             raise
-        self._round(distributions[1 % len(distributions)], trace=self._strict and not self.traced)
+        self._round(distributions[1 % len(distributions)], trace=self._protocol.needs_own_work and not self.traced)
 
     def time(self, rehearsal: timing.Rehearsal, budget: float) -> Stint:
         """Paid calls for up to about `budget` seconds, with traced ones among and after them."""
         pairs: list[timing.Pair] = []
         distributions = self._bench.distributions
-        seconds, traces_left = 0.0, RANDOM_TRACES if self._strict else 0
+        seconds, traces_left = 0.0, RANDOM_TRACES if self._protocol.needs_own_work else 0
         while not pairs or (self.own_work != 0 and not timing.enough(pairs, seconds, rehearsal, budget)):
             for distribution in self._random.sample(distributions, len(distributions)):
                 if traces_left and self._random.random() < TRACE_CHANCE:
@@ -112,7 +111,7 @@ class Trial:
                 started = time.monotonic()
                 pairs.append(self._round(distribution))
                 seconds += time.monotonic() - started
-        if self._strict:
+        if self._protocol.needs_own_work:
             self._round(distributions[0], trace=True)
             work, launched = self._bench.work, self._runner.launched
             if objection := own_work.objection(work, self.own_work or 0.0, self.traced, launched, self._extensions):
@@ -123,7 +122,7 @@ class Trial:
         self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]
     ) -> timing.Timing:
         least_ms = 0.0
-        if self._strict:
+        if self._protocol.uses_limits:
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
         if timing.disturbed(pairs, rehearsal.alone_ms):
             end_runner()
@@ -158,7 +157,7 @@ class Trial:
         case = self._finite_case(distribution)
         reference_ms = self._bench.baseline_ms(case)
         called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace)
-        if not case.changes_inputs and self._strict:
+        if not case.changes_inputs and self._protocol.protects_inputs:
             for slot, given in zip(self._bench.input_slots, tensors_in(case.inputs), strict=True):
                 if not compare.identical(self._buffer.view(slot), given):
                     raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")

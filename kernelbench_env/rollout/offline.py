@@ -7,8 +7,8 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.groups import Group
-from kernelbench_env.rollout.progress import Progress
 from kernelbench_env.rollout.run import Run
+from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import DropCause
 from kernelbench_env.tasks import run_all
 
@@ -39,7 +39,7 @@ async def collect_groups(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
 async def _one_pass(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
     problems = shuffled(run.train.usable(), run.config.env.seed)
     wanted = {problem.id: run.rollouts_per_pass(problem, run.config.env.group_size) for problem in problems}
-    waiting = [p for p in problems for _ in range(run.sampler.finished(p.id), wanted[p.id])]
+    waiting = [p for p in problems for _ in range(run.curriculum.finished(p.id), wanted[p.id])]
     total = sum(wanted.values())
     run.progress = Progress("rollouts", total - len(waiting), total)
     queue = iter(waiting)

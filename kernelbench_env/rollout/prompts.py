@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.languages import language_named
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.templates import Templates
 from kernelbench_env.runs.records import Message
@@ -19,10 +20,11 @@ _LEAST_SHARE = 0.01
 
 class Prompts:
     def __init__(self, settings: ScoringSettings, device: DeviceInfo, folder: Path | None = None) -> None:
-        self._templates = Templates(folder)
+        self._templates = Templates(folder, language_named(device.language))
         parts = ("problem", "solution")
         example = {part: self._templates.text(f"examples/{device.language}/{part}.py").strip() for part in parts}
         self._variables = {"settings": settings, "device": device, "language": device.language, "example": example}
+        self._variables["protocol"] = settings.rules
 
         # A broken template stops the start-up, rather than every rollout.
         self.messages(Problem(id="1/1", name="probe", level=1, source="class Model: ..."))

@@ -13,23 +13,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from kernelbench_env.engine.devices import build_workers
+from kernelbench_env.engine.dispatch import ATTEMPTS
 from kernelbench_env.errors import HostError
-from kernelbench_env.inference.client import InferenceServer
 from kernelbench_env.inference.policy import Policy, SamplingError
+from kernelbench_env.inference.servers import InferenceServer
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.context import Context
+from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
 from kernelbench_env.rollout.episodes import Player, Rollout
 from kernelbench_env.rollout.groups import Group, make_groups
-from kernelbench_env.rollout.pool import ProblemPool
-from kernelbench_env.rollout.progress import Progress
-from kernelbench_env.rollout.sampler import Sampler
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.folder import RunFolder
-from kernelbench_env.runs.monitor import Monitor
+from kernelbench_env.runs.monitor import Monitor, Progress
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
-from kernelbench_env.scorers.devices import build_workers
-from kernelbench_env.scorers.dispatch import ATTEMPTS
 from kernelbench_env.settings import Config
 from kernelbench_env.tasks import run_all
 
@@ -44,7 +42,7 @@ class Run:
     context: Context
     train: ProblemPool
     held_out: ProblemPool
-    sampler: Sampler
+    curriculum: Curriculum
     folder: RunFolder
     monitor: Monitor
     saved_episodes: Mapping[str, int]
@@ -104,7 +102,7 @@ class Run:
 
     def draw(self) -> Problem:
         self.train.require_any()
-        return self.sampler.draw(self.train.usable())
+        return self.curriculum.draw(self.train.usable())
 
     async def collect(self, problem: Problem) -> list[Group]:
         """The groups of one rollout of the problem, the dropped ones among them. Empty if it is left out."""
@@ -116,7 +114,7 @@ class Run:
     async def play(self, problem: Problem) -> list[Group]:
         """As `collect`, but groups without a signal, or too long for the trainer, are not yet dropped."""
         started, env = time.monotonic(), self.config.env
-        draw = self.sampler.number(problem.id)
+        draw = self.curriculum.number(problem.id)
         rollout = Rollout(uuid.uuid4().hex, problem, draw, "train", self.step, env.group_size, env.temperature)
 
         def lost(cause: DropCause) -> list[Group]:
@@ -137,13 +135,13 @@ class Run:
     def settle(self, groups: Sequence[Group]) -> None:
         self.folder.add_groups([(group.outcome, group.data) for group in groups])
         for group in groups:
-            self.sampler.learn(group.outcome)
+            self.curriculum.learn(group.outcome)
             self.monitor.add_group(group.outcome, group.samples)
 
     def report(self, extra: dict[str, float] | None = None) -> None:
         metrics = {f"scorer/{name}": value for name, value in self.scorer.metrics().items()}
         metrics["problems/left_out"] = len(self.train.left_out)
-        if self.config.env.curriculum and (weights := [self.sampler.weight(p.id) for p in self.train.usable()]):
+        if self.config.env.curriculum and (weights := [self.curriculum.weight(p.id) for p in self.train.usable()]):
             metrics["problems/mean_weight"] = sum(weights) / len(weights)
         self.monitor.report(self.step, metrics | (extra or {}))
 

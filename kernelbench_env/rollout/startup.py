@@ -8,20 +8,18 @@ from pathlib import Path
 
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
-from kernelbench_env.examples import example_answers
 from kernelbench_env.inference.checks import check_logprobs
-from kernelbench_env.inference.client import InferenceServer, ServerPool
 from kernelbench_env.inference.policy import Policy, Sampling
-from kernelbench_env.inference.replay import Episodes, Replay, Saved, as_episodes, read_replay
+from kernelbench_env.inference.replay import Episodes, Replay, example_episodes, read_replay
+from kernelbench_env.inference.servers import InferenceServer, ServerPool
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems, split_problems
 from kernelbench_env.rewards import own_function
 from kernelbench_env.rollout.context import Context
-from kernelbench_env.rollout.pool import ProblemPool
+from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.run import Run
-from kernelbench_env.rollout.sampler import Sampler
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.settings import Config
@@ -78,8 +76,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         train: Sequence[Problem]
         held_out: Sequence[Problem]
         if replay == EXAMPLES:
-            answers = example_answers(device.language).items()
-            saved = as_episodes(Saved(problem=problem, text=text) for problem, texts in answers for text in texts)
+            saved = example_episodes(device.language)
             logger.info("Replaying bundled example answers: no model wrote them in this run. The scoring is real.")
         if replay:
             policy = Replay(saved, tokenizer)
@@ -89,7 +86,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             train, held_out = split.train, split.held_out
             logger.info("%d problems to train on, %d held out.", len(train), len(held_out))
 
-        auditor = scorer if env.protocol == "strict" else None
+        auditor = scorer if env.rules.audits_problems else None
         run = Run(
             config=config,
             scorer=scorer,
@@ -97,7 +94,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             context=Context(env, Prompts(env.scoring(), device, env.prompts), tokenizer, policy.context_tokens),
             train=ProblemPool(train, auditor),
             held_out=ProblemPool(held_out, auditor),
-            sampler=Sampler(env.seed, env.curriculum_floor if env.curriculum else 1),
+            curriculum=Curriculum(env.seed, env.curriculum_floor if env.curriculum else 1),
             folder=folder,
             monitor=Monitor(config),
             saved_episodes={problem: len(episodes) for problem, episodes in saved.items()},
@@ -110,7 +107,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             logger.info("Resuming after %d samples and %d kept groups.", earlier.samples, earlier.tally.kept)
             run.monitor.resume(earlier)
             for outcome in earlier.outcomes:
-                run.sampler.learn(outcome)
+                run.curriculum.learn(outcome)
         yield run
 
 

@@ -1,5 +1,6 @@
 """Running figures. Samples are counted as they come, since a long run's do not fit in memory."""
 
+import math
 from collections import Counter
 
 from kernelbench_env.runs.records import DropCause, Outcome, Sample
@@ -53,3 +54,10 @@ class Tally:
         if settled := self._signals.total():
             metrics["no_signal_share"] = self._signals[False] / settled
         return metrics | {f"dropped/{cause}": self.dropped[cause] for cause in DropCause}
+
+
+def figure(value: float, decimals: int = 2) -> str:
+    """With more decimals where two significant digits need them, so that a speedup of 0.0014 does not read as 0."""
+    if 0 < abs(value) < 1:
+        decimals = max(decimals, 1 - math.floor(math.log10(abs(value))))
+    return f"{value:.{decimals}f}"

@@ -1,1 +1,1 @@
-"""The untrusted side: the process that runs a submission, and its confinement."""
+"""Only the import path that release 0.1.0 documented."""

@@ -1,10 +1,46 @@
 """Scorers turn a completion into a Verdict."""
 
 import os
+from typing import Protocol, Self
 
+from kernelbench_env import extras
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.scorers import extras
-from kernelbench_env.scorers.base import Scorer
+from kernelbench_env.problem import Problem
+from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
+
+
+class Scorer(Protocol):
+    """An async context manager. Entering it raises HostError unless it can score a known-good kernel."""
+
+    async def __aenter__(self) -> Self: ...
+
+    async def __aexit__(self, *exc_info: object) -> None: ...
+
+    @property
+    def device(self) -> DeviceInfo:
+        """Known once the scorer has been entered."""
+        ...
+
+    async def score(self, problem: Problem, completion: str) -> Verdict:
+        """Exactly one verdict. Cancelling the call stops the work.
+
+        A failure of ours has already been retried when it comes back as `unscored`.
+        Raises HostError only when no device is left in service.
+        """
+        ...
+
+    async def audit(self, problem: Problem) -> Audit:
+        """Whether the problem is fit to train on. Cached."""
+        ...
+
+    def metrics(self) -> dict[str, float]:
+        """Counters and gauges since the start."""
+        ...
+
+    def device_states(self) -> dict[str, str]:
+        """What each device is doing, by its label: `starting`, `idle`, `busy` or `out of service`."""
+        ...
+
 
 __all__ = ["Scorer", "open_scorer"]
 
@@ -17,14 +53,14 @@ def open_scorer(settings: ScoringSettings) -> Scorer:
         return LocalScorer(settings)
     if settings.scorer == "modal":
         extras.require("modal")
-        from kernelbench_env.scorers.modal.scorer import ModalScorer
+        from kernelbench_env.scorers.modal.modal_scorer import ModalScorer
 
         return ModalScorer(settings)
     if settings.scorer == "ray":
         extras.require("ray")
         # Read at import. Ray would take over SIGTERM, on which the command line closes the scorer.
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-        from kernelbench_env.scorers.ray.scorer import RayScorer
+        from kernelbench_env.scorers.ray.ray_scorer import RayScorer
 
         return RayScorer(settings)
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Self, TypeVar
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.submission import extract_code, why_no_code
 from kernelbench_env.tasks import SharedCalls
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict

@@ -5,13 +5,14 @@ import logging
 import sys
 import time
 
+from kernelbench_env.engine import devices
+from kernelbench_env.engine.dispatch import Dispatcher
+from kernelbench_env.engine.machine import Machine
+from kernelbench_env.engine.preparation import Submission
 from kernelbench_env.errors import HostError
+from kernelbench_env.languages import language_for
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers import devices
-from kernelbench_env.scorers.dispatch import Dispatcher
 from kernelbench_env.scorers.front import Front
-from kernelbench_env.scorers.machine import Machine
-from kernelbench_env.scorers.preparation import Submission
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class LocalScorer(Front):
         settings = self._settings
         gpus = devices.choose_gpus(settings, await asyncio.to_thread(devices.visible_gpus))
         workers = devices.build_workers(settings, len(gpus))
-        if settings.language != "triton" and not (settings.cache_dir / "prebuilt").exists():
+        if language_for(settings, bool(gpus)).builds_extensions and not (settings.cache_dir / "prebuilt").exists():
             logger.info("Precompiling torch's headers into %s. This takes a minute or two, once.", settings.cache_dir)
         self._machine = Machine(settings, gpus[0].capability if gpus else None, workers)
         self._exit.push_async_callback(self._machine.close)

@@ -10,9 +10,9 @@ from abc import abstractmethod
 
 import tenacity
 
+from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers.base import OUT_OF_SERVICE
 from kernelbench_env.scorers.front import Front
 from kernelbench_env.scorers.wire import Reply, Request, Rules
 from kernelbench_env.submission import extract_code

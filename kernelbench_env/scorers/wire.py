@@ -11,8 +11,8 @@ from kernelbench_env import __version__
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers.base import Scorer
-from kernelbench_env.verdict import Audit, Baseline, DeviceInfo, Language, Precision, Protocol, Record, Verdict
+from kernelbench_env.scorers import Scorer
+from kernelbench_env.verdict import Audit, Baseline, DeviceInfo, Precision, Protocol, Record, Verdict
 
 
 class Mismatch(InputError):
@@ -27,7 +27,7 @@ class Rules(Record):
     protocol: Protocol | None = None
     precision: Precision | None = None
     baseline: Baseline | None = None
-    language: Language | None = None
+    language: str | None = None
 
     @classmethod
     def of(cls, settings: ScoringSettings) -> Self:

@@ -69,7 +69,7 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
 
     @model_validator(mode="after")
     def _limit_is_measured(self) -> Self:
-        if self.reward == "roofline" and self.protocol != "strict":
+        if self.reward == "roofline" and not self.rules.uses_limits:
             raise ValueError("reward: roofline needs protocol: strict, which measures the device's limit")
         return self
 

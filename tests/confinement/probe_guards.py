@@ -16,7 +16,7 @@ import sys
 import threading
 from pathlib import Path
 
-from kernelbench_env.sandbox.confinement import Policy, confine, private_folder, write_file
+from kernelbench_env.confinement import Policy, confine, private_folder, write_file
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 UNPRIVILEGED_UID = 61234

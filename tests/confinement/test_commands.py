@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelbench_env.sandbox.confinement import Policy, active_layers, command, environment, private_folder
-from kernelbench_env.sandbox.confinement.toolchain import PACKAGE
+from kernelbench_env.confinement import Policy, active_layers, command, environment, private_folder
+from kernelbench_env.confinement.host_paths import PACKAGE
 
 either_file_layer = pytest.mark.parametrize("skipped", [(), ("mounts",)], ids=["all", "without_mounts"])
 
@@ -69,7 +69,7 @@ def test_nvcc_compiles(folder, skipped):
 def test_fork_of_a_warm_process_computes_and_imports(folder, gpu):
     code = f"""
 import os, pathlib, tempfile, torch
-from kernelbench_env.sandbox.confinement import Policy, confine
+from kernelbench_env.confinement import Policy, confine
 tempfile.gettempdir()
 if pid := os.fork():
     raise SystemExit(os.waitpid(pid, 0)[1] != 0)
@@ -134,7 +134,7 @@ def test_read_only_mounts_work_without_mount_setattr(folder, tmp_path):
     code = f"""
 import importlib.util
 import os
-from kernelbench_env.sandbox.confinement import Policy, confine, mounts
+from kernelbench_env.confinement import Policy, confine, mounts
 mounts._MOUNT_SETATTR = 9999
 print("mounts" in confine(Policy({str(folder)!r}, ({str(tmp_path)!r},))), end=" ")
 print(all(os.statvfs(path).f_flag & os.ST_RDONLY for path in ({str(tmp_path)!r}, "/usr/bin", "/sys")))
@@ -145,7 +145,7 @@ print(all(os.statvfs(path).f_flag & os.ST_RDONLY for path in ({str(tmp_path)!r},
 def test_parent_death_signal_survives(folder):
     code = f"""
 import ctypes
-from kernelbench_env.sandbox.confinement import Policy, confine
+from kernelbench_env.confinement import Policy, confine
 libc, signal = ctypes.CDLL(None), ctypes.c_int()
 libc.prctl(1, 9, 0, 0, 0)
 confine(Policy({str(folder)!r}))

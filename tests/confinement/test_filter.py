@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from kernelbench_env.sandbox.confinement import bpf
-from kernelbench_env.sandbox.confinement.syscalls import ARCHITECTURES, NUMBERS
+from kernelbench_env.confinement import bpf
+from kernelbench_env.confinement.syscalls import ARCHITECTURES, NUMBERS
 
 ALLOWED, DENIED = 0x7FFF0000, 0x00050001
 RULES = {"chmod": bpf.DENY, "socket": bpf.when(0, [1], bpf.when(1, [1, 5], bpf.ALLOW, bpf.DENY, mask=0xF), bpf.DENY)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelbench_env.sandbox.confinement import LAYERS, active_layers
+from kernelbench_env.confinement import LAYERS, active_layers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the layers are Linux features")
 

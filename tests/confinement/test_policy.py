@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelbench_env.sandbox.confinement import Policy, environment
+from kernelbench_env.confinement import Policy, environment
 
 
 def test_json_round_trip(tmp_path):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kernelbench_env.sandbox.confinement import private_folder, read_file, write_file
+from kernelbench_env.confinement import private_folder, read_file, write_file
 
 
 def test_removes_closed_folders_and_pipes():

@@ -85,7 +85,7 @@ async def test_a_missing_api_is_explained(api, make_env, server):
         await make_env(server("wrong")).env_manager()
 
 
-async def test_serving_rides_out_restarts_and_resumes_its_sampler(api, make_env, server, run_dir, caplog):
+async def test_serving_rides_out_restarts_and_resumes_its_curriculum(api, make_env, server, run_dir, caplog):
     def drawn():
         outcomes = records(run_dir / "outcomes.jsonl")
         return [outcome["problem"] for outcome in outcomes if outcome["dropped"] != "cancelled"]

@@ -4,8 +4,7 @@ import contextlib
 import httpx
 import pytest
 
-from kernelbench_env.scorers.service.app import create_app
-from kernelbench_env.scorers.service.server import bind, serve
+from kernelbench_env.scorers.service.app import bind, create_app, serve
 from kernelbench_env.settings import load_config
 
 TOKEN = "a-secret-for-this-test"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernelbench_env.sandbox.device import Device
+from kernelbench_env.harness.device import Device
 
 
 @pytest.fixture

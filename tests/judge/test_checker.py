@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from kernelbench_env.judge.checker import Checker
-from kernelbench_env.judge.inputs import NATIVE, SHIFTED, SIGNED, STRICT_DISTRIBUTIONS
 from kernelbench_env.judge.reference import Reference
+from kernelbench_env.protocols import NATIVE, PROTOCOLS, SHIFTED, SIGNED
 from tests.support.kernels import make_problem
 
 
-@pytest.mark.parametrize("distribution", STRICT_DISTRIBUTIONS)
+@pytest.mark.parametrize("distribution", PROTOCOLS["strict"].distributions)
 def test_every_distribution_keeps_structure_and_dtypes(make_device, distribution):
     inputs = "torch.triu(torch.rand(9, 9)), torch.rand(4, 9).softmax(-1), torch.randint(0, 3, (50,)), "
     problem = make_problem("return a", inputs + "torch.rand(50) > 0.5, 2.5", arguments="a, *rest")

@@ -6,10 +6,10 @@ import uuid
 import pytest
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.judge.schedule import Schedule, Stint
-from kernelbench_env.judge.timing import Pair, uncertainty
+from kernelbench_env.judge.timing import Pair, Schedule, Stint, uncertainty
+from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers import canary, open_scorer
+from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 
 
@@ -110,7 +110,7 @@ async def score_with_fault(scorer, language, runner, fault, init="pass"):
         __import__("time").sleep(0.001 + ord(__import__("os").urandom(1)) * 4e-6)
         x = x if len(calls) % 2 else 2 * x
         if runner == {runner}: {fault}"""
-    code = canary.solution(language).replace("forward(self, x):", forward) + COUNTED
+    code = BUNDLED[language].canary()[1].replace("forward(self, x):", forward) + COUNTED
     source = f"{COUNTING.format(init=init)}# {uuid.uuid4()}\n"
     return await scorer.score(Problem(id="counting", name="counting", source=source), code)
 

@@ -5,7 +5,7 @@ import pytest
 from kernelbench_env import cli
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.report import texts, write_comparison, write_report
-from kernelbench_env.runs.report.suspicion import suspicion
+from kernelbench_env.runs.report.contents import suspicion
 from tests.support.recorded import answer, sample, write_run
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>{{7*7}}"

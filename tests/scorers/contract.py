@@ -11,12 +11,14 @@ import psutil
 import pytest
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.scorers import Scorer, canary
+from kernelbench_env.languages import BUNDLED
+from kernelbench_env.scorers import Scorer
 from kernelbench_env.verdict import Status
+from tests.support.kernels import SQUARE
 from tests.support.processes import named
 
-PROBLEM = canary.PROBLEM
-GOOD = canary.solution("cpp")  # which every scorer has built by the time that it starts
+PROBLEM = SQUARE
+GOOD = BUNDLED["cpp"].canary()[1]  # which every scorer has built by the time that it starts
 FORWARD = "    def forward(self, x):\n"
 BUILT_LATE = GOOD.replace("extension = load_inline", "build = lambda: load_inline").replace("extension.", "build().")
 STATUSES = {

@@ -4,9 +4,10 @@ import os
 import psutil
 import pytest
 
+from kernelbench_env.engine import devices, judge_pool
 from kernelbench_env.errors import HostError
 from kernelbench_env.judge.jobs import Assignment, Job
-from kernelbench_env.scorers import devices, open_scorer, pool
+from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 from tests.scorers.contract import PROBLEM, BackEnd, Contract, fresh, kill, settings_for, until
 
@@ -42,7 +43,7 @@ class TestLocal(Contract):
             return Job(PROBLEM, "import torch\nclass ModelNew(torch.nn.Identity): pass", (), 60)
 
         monkeypatch.setattr(scorer._pool, "_canary", miscomputed)
-        monkeypatch.setattr(pool, "REVIVALS", 1)
+        monkeypatch.setattr(judge_pool, "REVIVALS", 1)
         kill_judges(scorer, "first")
         while scorer.device_states()["first"] != "out of service":
             verdicts = await asyncio.gather(scorer.score(PROBLEM, fresh()), scorer.score(PROBLEM, fresh()))

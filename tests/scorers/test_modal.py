@@ -94,7 +94,7 @@ async def test_workers_are_confined_pinned_and_have_their_headers(stand_in):
 
 
 async def test_the_image_gets_the_data_files_and_the_tests_get_no_source(stand_in):
-    assert (stand_in.folder / "opt/source/kernelbench_env/sandbox/probe.cpp").exists()
+    assert (stand_in.folder / "opt/source/kernelbench_env/harness/probe.cpp").exists()
     assert {path.name for path in (stand_in.folder / "opt/checks").iterdir()} == {"tests", "pyproject.toml"}
 
 
@@ -105,7 +105,7 @@ async def test_an_app_that_is_not_deployed_says_how(stand_in, cache_dir, monkeyp
 
 
 async def test_a_container_without_a_working_gpu_is_retired(stand_in, cache_dir, monkeypatch):
-    from kernelbench_env.scorers.devices import visible_gpus
+    from kernelbench_env.engine.devices import visible_gpus
 
     if visible_gpus():
         pytest.skip("needs a host without a GPU")

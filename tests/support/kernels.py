@@ -3,10 +3,10 @@
 import textwrap
 import uuid
 
+from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
-from kernelbench_env.scorers import canary
 
-SQUARE = canary.PROBLEM
+SQUARE = Problem(id="canary", name="canary", source=BUNDLED["cpp"].canary()[0])
 
 
 def make_problem(forward, inputs="torch.rand(64, 64)", init="pass", arguments="x"):
@@ -32,4 +32,6 @@ def get_init_inputs():
 def square_solution(before="pass"):
     """Correct for SQUARE unless `before`, run at the start of each call, gets in the way. New to any scorer."""
     lines = textwrap.indent(before, " " * 8)
-    return canary.solution("cpp").replace("        return ext", f"{lines}\n        return ext") + f"# {uuid.uuid4()}\n"
+    return (
+        BUNDLED["cpp"].canary()[1].replace("        return ext", f"{lines}\n        return ext") + f"# {uuid.uuid4()}\n"
+    )

@@ -9,9 +9,9 @@ from typing import Any
 from kernelbench_env.runs.evaluation import of_whole_rollouts
 from kernelbench_env.runs.records import Sample
 from kernelbench_env.runs.report.summary import overview
-from kernelbench_env.runs.report.suspicion import suspicion
 from kernelbench_env.runs.report.texts import Texts
 from kernelbench_env.runs.state import RunState, load_state, read_records
+from kernelbench_env.verdict import Status, Verdict
 
 _PLACE_COLUMNS = ("number", "problem", "phase", "step", "episode", "turn", "tokens")
 _RESULT_COLUMNS = ("status", "speedup", "reward", "suspicion", "chunk")
@@ -116,3 +116,24 @@ def _rows(samples: Sequence[Sample], suspicions: Mapping[int, str], chunk_of: Ma
         result = (sample.verdict.status, sample.verdict.speedup, sample.reward)
         rows.append((*place, *result, suspicions.get(number), chunk_of.get(number)))
     return rows
+
+
+_NEAR_LIMIT = 0.9
+# Many references are at the limit themselves, and a kernel that only matches one is no surprise.
+_CLEAR_GAIN = 1.1
+_LARGE_SPEEDUP = 10
+_REASON_CHARS = 160
+
+
+def suspicion(verdict: Verdict) -> str | None:
+    """Why a person should read this result before believing it."""
+    if verdict.status is Status.CHEATED:
+        return verdict.feedback.strip().partition("\n")[0][:_REASON_CHARS] or "It tampered with the grading."
+    if verdict.speedup is None or verdict.kernel_ms is None:
+        return None
+    share = (verdict.limit_ms or 0) / verdict.kernel_ms
+    if share >= _NEAR_LIMIT and verdict.speedup >= _CLEAR_GAIN:
+        return f"It runs at {share:.0%} of the hardware's limit."
+    if verdict.speedup >= _LARGE_SPEEDUP:
+        return f"It is {verdict.speedup:.0f} times as fast as the baseline."
+    return None

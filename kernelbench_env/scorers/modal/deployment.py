@@ -6,7 +6,7 @@ import re
 from kernelbench_env.errors import InputError
 
 DEFAULT_GPU = "H100"
-# A build takes about four times a device turn. Modal's cores are physical, with two threads each.
+# A build takes about four times as long as judging. Modal's cores are physical, with two threads each.
 WORKER_CORES = 8
 WORKER_MEMORY_MIB = 48 << 10
 # Enough submissions in a container that some are always built and waiting for its GPU.

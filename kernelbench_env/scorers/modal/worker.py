@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from kernelbench_env import __version__, scorers
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import wire
-from kernelbench_env.scorers.base import OUT_OF_SERVICE
 
 logger = logging.getLogger(__name__)
 

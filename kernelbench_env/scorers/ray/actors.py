@@ -13,14 +13,14 @@ import ray
 
 from kernelbench_env import __version__
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine import devices
+from kernelbench_env.engine.judge_pool import JobResult
+from kernelbench_env.engine.machine import Machine
+from kernelbench_env.engine.preparation import Submission
 from kernelbench_env.errors import HostError
+from kernelbench_env.harness.messages import Extension, NeedsBuild
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.sandbox.messages import Extension, NeedsBuild
-from kernelbench_env.sandbox.process import Rejected
-from kernelbench_env.scorers import devices
-from kernelbench_env.scorers.machine import Machine
-from kernelbench_env.scorers.pool import TurnResult
-from kernelbench_env.scorers.preparation import Submission
+from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.scorers.wire import require_version
 from kernelbench_env.verdict import DeviceInfo, Status
 
@@ -93,7 +93,7 @@ class _Actor(ABC):
 class JudgeActor(_Actor):
     """Owns the one GPU that Ray has made visible to it, or else a core."""
 
-    async def run(self, job: Job) -> Answer[tuple[TurnResult, float]]:
+    async def run(self, job: Job) -> Answer[tuple[JobResult, float]]:
         """Also gives the seconds that the job spent here."""
         self._ready()
         arrived = time.monotonic()

@@ -16,9 +16,8 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
+from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE, STREAK
 from kernelbench_env.errors import HostError, KernelBenchEnvError
-from kernelbench_env.scorers.base import OUT_OF_SERVICE
-from kernelbench_env.scorers.pool import STREAK
 from kernelbench_env.scorers.ray.actors import Restarted, Started
 from kernelbench_env.verdict import DeviceInfo
 
@@ -178,18 +177,18 @@ class Fleet:
     async def _acquire(self, key: str) -> Member:
         if free := list(filter(self._has_room, self.members)):
             return self._assign(min(free, key=lambda member: (member.calls, member.key != key)), key)
-        turn: asyncio.Future[Member] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(key, deque()).append(turn)
+        place: asyncio.Future[Member] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(key, deque()).append(place)
         try:
-            while not turn.done():
+            while not place.done():
                 self._require_hope()
-                await asyncio.wait([turn], timeout=5)
-            return turn.result()
+                await asyncio.wait([place], timeout=5)
+            return place.result()
         except BaseException:
-            if turn.done():
-                self._release(turn.result())
+            if place.done():
+                self._release(place.result())
             else:
-                self._waiting[key].remove(turn)
+                self._waiting[key].remove(place)
                 if not self._waiting[key]:
                     del self._waiting[key]
             raise
@@ -206,7 +205,7 @@ class Fleet:
     def _hand_out(self, member: Member) -> None:
         while self._waiting and self._has_room(member):
             key = member.key if member.key in self._waiting and member.streak < STREAK else next(iter(self._waiting))
-            turns = self._waiting.pop(key)
-            turns.popleft().set_result(self._assign(member, key))
-            if turns:  # to the back, so that another actor takes up another problem
-                self._waiting[key] = turns
+            places = self._waiting.pop(key)
+            places.popleft().set_result(self._assign(member, key))
+            if places:  # to the back, so that another actor takes up another problem
+                self._waiting[key] = places

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.devices import CORES_PER_JUDGE
 from kernelbench_env.errors import HostError, InputError
-from kernelbench_env.scorers.devices import CORES_PER_JUDGE
+from kernelbench_env.languages import needed_device
 
 BUILD_CORES_PER_JUDGE = 5
 CORES_PER_BUILDER = 4
@@ -30,8 +31,8 @@ def make_plan(settings: ScoringSettings, nodes: Sequence[Resources], free: Resou
     """`nodes` holds each live node's resources, and `free` what is unclaimed in the whole cluster."""
     if settings.devices not in ("auto", "cpu"):
         raise InputError("devices: Ray chooses the GPUs. Say how many with max_devices, and which kind with gpu_type.")
-    wants_gpu = settings.language in ("cuda", "triton") or settings.gpu_type is not None
-    wants_cpu = settings.language == "cpp" or settings.devices == "cpu"
+    wants_gpu = needed_device(settings) == "cuda" or settings.gpu_type is not None
+    wants_cpu = needed_device(settings) == "cpu" or settings.devices == "cpu"
     if wants_gpu and wants_cpu:
         raise InputError("cpp and `devices: cpu` score on the CPU, but cuda, triton and gpu_type need a GPU.")
     gpu = wants_gpu or (not wants_cpu and any(node.get("GPU") for node in nodes))

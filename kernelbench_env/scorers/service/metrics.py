@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from kernelbench_env.scorers.base import Scorer
+from kernelbench_env.scorers import Scorer
 from kernelbench_env.verdict import Status, Verdict
 
 _PREFIX = "kernelbench"

@@ -1,0 +1,194 @@
+"""The fast build of `load_inline` code. It gives the stock build's outcome, or raises NotUnderstood."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernelbench_env.compiler import blame, diagnostics, flags, preludes
+from kernelbench_env.compiler.bindings import with_light_binding
+from kernelbench_env.compiler.cpp_text import DIRECTIVE, NotUnderstood, defined_macros, edited, includes, masked, words
+from kernelbench_env.compiler.diagnostics import Diagnostic
+from kernelbench_env.compiler.flags import HostFlags
+from kernelbench_env.compiler.outline import Unbalanced
+from kernelbench_env.compiler.prebuilt import Prebuilt, Weight
+from kernelbench_env.compiler.request import CUDA, MAIN, BuildRequest
+from kernelbench_env.compiler.split import Halves, split
+from kernelbench_env.compiler.toolchain import Toolchain
+from kernelbench_env.compiler.workshop import Workshop, undefined_symbols
+
+Errors = tuple[Diagnostic, ...]
+
+_MAX_CHARS = 200_000  # reading the code has no deadline, and competes with the event loop
+_WHOLE_OF_TORCH = {"torch/extension.h", "torch/torch.h"}
+_COVERED_BY_LIGHT = _WHOLE_OF_TORCH | {"torch/all.h", "torch/types.h", "ATen/ATen.h"}
+
+
+class CompileError(Exception):
+    """Errors that are surely the submission's."""
+
+    def __init__(self, errors: Errors) -> None:
+        self.errors = errors
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    """All that can be decided without a compiler."""
+
+    files: dict[str, str]
+    main_flags: HostFlags
+    link_flags: list[str]
+    halves: Halves | None = None
+    nvcc_flags: tuple[str, ...] = ()
+    host_flags: HostFlags = HostFlags()  # noqa: RUF009 (frozen)
+
+
+def plan(request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
+    if request.sources or request.include_paths or not request.implicit_headers:
+        raise NotUnderstood("the submission chooses its own files or headers")
+    files = request.files()
+    if sum(map(len, files.values())) > _MAX_CHARS:
+        raise NotUnderstood("very long sources")
+    if any(re.search(r"\r(?!\n)|\\\r|\x00", text) for text in files.values()):
+        raise NotUnderstood("unusual line ends")
+    main_flags, link_flags = flags.host_flags(request.cflags, toolchain.cpp.cflags), flags.link_flags(request.ldflags)
+    if CUDA not in files:
+        return BuildPlan(files, main_flags, link_flags)
+    if not request.with_cuda or toolchain.cuda is None:
+        raise NotUnderstood("CUDA sources without CUDA")
+    nvcc_flags, host_flags = flags.cuda_flags(request.cuda_cflags, toolchain.cuda.cuda_cflags)
+    try:
+        halves = split(files[CUDA])
+    except Unbalanced as error:
+        raise _unbalanced(error, files[CUDA]) from None
+    return BuildPlan(files, main_flags, link_flags, halves, tuple(nvcc_flags), host_flags)
+
+
+def _unbalanced(error: Unbalanced, text: str) -> Exception:
+    """No compiler accepts it, unless the preprocessor drops or supplies a bracket."""
+    for directive in DIRECTIVE.finditer(masked(text)):
+        uneven = any(directive[0].count(a) != directive[0].count(b) for a, b in ("()", "[]", "{}"))
+        if directive["word"].startswith("if") or (directive["word"] == "define" and (uneven or "..." in directive[0])):
+            return NotUnderstood("brackets that depend on the preprocessor")
+    if re.search(r"<%|%>|<:(?!:)|:>|\\\n", DIRECTIVE.sub("", masked(text))):
+        return NotUnderstood("digraphs or spliced lines")
+    return CompileError((Diagnostic(text=str(error), file=CUDA, line=text.count("\n", 0, error.position) + 1),))
+
+
+def _gist(error: Diagnostic) -> tuple[object, ...]:
+    """The compiler's suggestion depends on which names the header has declared."""
+    return error.file, error.line, error.text.partition("; did you mean")[0]
+
+
+class FastBuild:
+    def __init__(self, shop: Workshop, request: BuildRequest, toolchain: Toolchain, prebuilt: Prebuilt) -> None:
+        self._shop = shop
+        self._request = request
+        self._toolchain = toolchain
+        self._prebuilt = prebuilt
+        self._commands = toolchain.cuda if request.with_cuda and toolchain.cuda else toolchain.cpp
+        self._name = f"-DTORCH_EXTENSION_NAME={request.module_name}"
+        self._plan = plan(request, toolchain)
+        self._vocabulary = prebuilt.vocabulary(shop.job)
+        self._objects: list[str] = []
+
+    def run(self) -> None:
+        """Leaves the library in the workshop, under the module's name, or raises CompileError or NotUnderstood."""
+        steps: list[Callable[[], None]] = [self._main]
+        if (halves := self._plan.halves) is not None:
+            # The host object says which template kernels are needed. Otherwise a kernel's errors matter most.
+            steps = [lambda: self._device_half(halves), lambda: self._host_half(halves)]
+            steps = [*(reversed(steps) if halves.has_templates else steps), self._main]
+        doubts = []
+        for step in steps:
+            try:
+                step()
+            except NotUnderstood as doubt:
+                doubts.append(doubt)  # a later step may still find a sure error, and spare the stock build
+        if doubts:
+            raise doubts[0]
+        self._link()
+
+    def _main(self) -> None:
+        errors = self._host_code(MAIN, self._plan.files[MAIN], "", self._plan.main_flags)
+        if errors:
+            # The stock build gives g++ this same text, but an error with no line may come from how we called it.
+            raise CompileError(errors) if errors[0].file else NotUnderstood(errors[0].text)
+
+    def _host_half(self, halves: Halves) -> None:
+        code = masked(halves.host)
+        prelude = preludes.for_host(halves.host)
+        has_everything = any(match["header"] in _WHOLE_OF_TORCH for match in includes(halves.host))
+        if not has_everything and re.search(r"\bPy[A-Z_]|PYBIND11|\bpy::|parallel_|_num_threads", code):
+            raise NotUnderstood("the .cu file may lack a header")
+        errors = self._host_code(CUDA, halves.host, prelude, self._plan.host_flags, has_everything)
+        if errors:
+            sure = blame.holds_under_nvcc(errors[0], halves, self._prebuilt.nvcc_words(self._shop.job))
+            raise CompileError(errors) if sure else NotUnderstood(errors[0].text)
+
+    def _host_code(self, file: str, text: str, prelude: str, options: HostFlags, may_use_full: bool = True) -> Errors:
+        """Compiles with the lightest header that will do. Returns errors only if the full header has them too."""
+        start = f'{prelude}#line 1 "{file}"\n'
+        light = edited(text, [(m.start(), m.end(), "") for m in includes(text) if m["header"] in _COVERED_BY_LIGHT])
+        light = with_light_binding(light, self._request.module_name)
+        code = masked(light)
+        if not (words(code) - defined_macros(code)) & self._vocabulary.beyond_light:
+            errors = self._gxx(file, start + light, "light", options)
+            if not errors or blame.holds_with_full_header(errors[0], self._vocabulary):
+                return errors
+            if options.codegen:
+                # Broken code should not wait for the full header to be precompiled with its flags.
+                checked = self._gxx(file, start + text, "full", HostFlags((), options.others), "-fsyntax-only")
+                if checked and _gist(checked[0]) == _gist(errors[0]):
+                    return checked
+        errors = self._gxx(file, start + text, "full", options)
+        if not errors and not may_use_full:
+            raise NotUnderstood("the .cu file may lack a header")
+        return errors
+
+    def _gxx(self, file: str, text: str, weight: Weight, options: HostFlags, action: str = "-c") -> Errors:
+        header = self._prebuilt.header(self._shop.job, weight, options.codegen)
+        source, output = f"{file}.host.cpp", f"{file}.host.o"
+        self._shop.write(source, text + "\n")
+        command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.others]
+        result = self._shop.run([*command, "-include", str(header), "-fmax-errors=8", action, source, "-o", output])
+        if result.ok and action == "-c":
+            self._objects.append(output)
+        return () if result.ok else diagnostics.parse(result.output, self._plan.files)
+
+    def _device_half(self, halves: Halves) -> None:
+        text = halves.device + "\n" + (self._instantiations(halves) if halves.has_templates else "")
+        prelude = preludes.for_device(text, self._vocabulary)
+        self._shop.write("device.cu", f'{prelude}#line 1 "{CUDA}"\n{text}')
+        command = [self._toolchain.nvcc, self._name, *self._plan.nvcc_flags, "-c", "device.cu", "-o", "device.o"]
+        if tuple(map(int, (self._toolchain.nvcc_version or "0").split("."))) >= (12, 8):
+            command.append("-static-global-template-stub=false")  # or the host half could not link to them
+        result = self._shop.run(command)
+        if not result.ok:
+            errors = diagnostics.parse(result.output, self._plan.files)
+            sure = blame.holds_with_host_half(errors[0], halves, text)
+            raise CompileError(errors) if sure else NotUnderstood(errors[0].text)
+        self._objects.append("device.o")
+
+    def _instantiations(self, halves: Halves) -> str:
+        wanted = undefined_symbols(self._shop, f"{CUDA}.host.o", "--demangle") or []
+        template = re.compile(rf"void (?:\w+::)*(?:{'|'.join(halves.kernels)})<")
+        explicit = re.findall(r"\btemplate\s+__global__\s+void\s+(\w+)", masked(halves.device))
+        needed = [name for name in wanted if template.match(name) and not words(name.partition("<")[0]) & set(explicit)]
+        return "".join(f"template __global__ {name};\n" for name in needed)
+
+    def _link(self) -> None:
+        job, library = self._shop.job, f"{self._request.module_name}.so"
+        objects = [*sorted(self._objects, key="device.o".__eq__), str(self._prebuilt.binding(job))]
+        stubs = [f"-L{self._prebuilt.link_stubs(job)}", "-Wl,--no-as-needed"]
+        libraries = [*self._plan.link_flags, *self._commands.ldflags]
+        result = self._shop.run([self._toolchain.cxx, *objects, *stubs, *libraries, "-o", library])
+        if not result.ok:
+            raise NotUnderstood(diagnostics.parse(result.output, {})[0].text)
+        if (halves := self._plan.halves) is not None:
+            missing = undefined_symbols(self._shop, library, "--dynamic", "--demangle") or []
+            names = halves.kernels | halves.device_names
+            if any(
+                (name := re.match(r"(?:void )?(?:(?!at::|c10::|std::)\w+::)*(\w+)[<(]", s)) and name[1] in names
+                for s in missing
+            ):
+                raise NotUnderstood("the halves do not link up")

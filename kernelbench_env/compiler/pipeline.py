@@ -1,0 +1,93 @@
+"""One build from start to finish: the cache, the fast path, then the stock build. Blocks, so it runs in a thread."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+from kernelbench_env.compiler import stock
+from kernelbench_env.compiler.cache import BuildCache, Entry, made_once
+from kernelbench_env.compiler.cpp_text import NotUnderstood
+from kernelbench_env.compiler.diagnostics import Diagnostic
+from kernelbench_env.compiler.fast import CompileError, FastBuild
+from kernelbench_env.compiler.prebuilt import RECIPE, Prebuilt
+from kernelbench_env.compiler.request import BuildRequest
+from kernelbench_env.compiler.toolchain import Toolchain
+from kernelbench_env.compiler.workshop import BuildJob, Workshop, functions_among, undefined_symbols
+from kernelbench_env.errors import HostError
+
+logger = logging.getLogger(__name__)
+
+MAX_LIBRARY_BYTES = 256 << 20
+# A change to how this package builds or blames must not be answered from the cache.
+_VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+
+
+class Pipeline:
+    def __init__(self, folder: Path, toolchain: Toolchain, cache_bytes: int, fast: bool) -> None:
+        self.toolchain = toolchain
+        self.cache = BuildCache(folder / "builds", cache_bytes)
+        self.prebuilt = Prebuilt(folder / "prebuilt", toolchain) if fast and toolchain.is_gcc else None
+        self._libraries = folder / "libraries"
+
+    def key(self, request: BuildRequest) -> str:
+        toolchain = self.toolchain.key if request.with_cuda else self.toolchain.host_key
+        parts = [request.key, toolchain, _VERSION, RECIPE if self.prebuilt else "stock"]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+    def build(self, job: BuildJob, request: BuildRequest) -> Entry:
+        if self.prebuilt is not None:
+            self.prebuilt.folder.mkdir(parents=True, exist_ok=True)
+            with self.toolchain.workshop(job, self.prebuilt.folder) as shop:
+                try:
+                    FastBuild(shop, request, self.toolchain, self.prebuilt).run()
+                    return self._store(shop, request, (), fast=True)
+                except CompileError as failure:
+                    return self._store(shop, request, failure.errors, fast=True)
+                except NotUnderstood as reason:
+                    logger.debug("%s takes the stock build: %s", request.name, reason)
+                except (AssertionError, LookupError, RecursionError, ValueError):
+                    logger.exception("The fast path broke on %s, which takes the stock build", request.name)
+        with self.toolchain.workshop(job) as shop:
+            return self._store(shop, request, stock.build(shop, request), fast=False)
+
+    def build_library(self, job: BuildJob, source: str) -> Path:
+        commands = self.toolchain.cpp
+        folders = [flag[2:] for flag in commands.ldflags if flag.startswith("-L")]
+        command = [self.toolchain.cxx, *commands.cflags, "-O2", "-shared", "library.cpp", "-o", "library.so"]
+        command += [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+
+        def make(path: Path) -> None:
+            with self.toolchain.workshop(job) as shop:
+                shop.write("library.cpp", source)
+                shop.must_run([*command, "-ltorch_cpu", "-lc10"], "build a library against torch")
+                if not shop.copy_out("library.so", path):
+                    raise HostError("The linker wrote no library.")
+
+        digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+        return made_once(job, self._libraries / f"{self.toolchain.host_key}-{digest}.so", make)
+
+    def _store(self, shop: Workshop, request: BuildRequest, errors: tuple[Diagnostic, ...], fast: bool) -> Entry:
+        library = f"{request.module_name}.so"
+        with self.cache.scratch() as copy:
+            imports = None
+            if not errors and shop.copy_out(library, copy, MAX_LIBRARY_BYTES):
+                imports = undefined_symbols(shop, library, "--dynamic")
+            errors = errors or _unusable(request, imports)
+            if errors:
+                self.toolchain.check_present()
+            entry = Entry(errors=errors, fast=fast, imports=frozenset(imports or ()))
+            self.cache.put(self.key(request), entry, None if errors else copy)
+        return entry
+
+
+def _unusable(request: BuildRequest, imports: list[str] | None) -> tuple[Diagnostic, ...]:
+    """torch finds these out when it imports the library, and then says only a mangled name."""
+    if imports is None:
+        return (Diagnostic(text=f"error: the build left no usable library of under {MAX_LIBRARY_BYTES >> 20} MB"),)
+    return tuple(
+        Diagnostic(
+            text=f"error: undefined symbol: {name} is declared in cpp_sources, but no function that is neither "
+            "static nor inline has that name and exactly those parameter types"
+        )
+        for name in functions_among(imports, [name for name, _ in request.functions or ()])
+    )

@@ -1,0 +1,145 @@
+"""Takes a submission through its builds and its judging, wherever those run, and decides whose fault a failure is."""
+
+import asyncio
+import contextlib
+import hashlib
+import importlib.metadata
+import logging
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Protocol
+
+from kernelbench_env import __version__
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.judge_pool import JobResult
+from kernelbench_env.engine.preparation import Submission
+from kernelbench_env.errors import HostError
+from kernelbench_env.harness.messages import NeedsBuild
+from kernelbench_env.judge.jobs import Fault, Job
+from kernelbench_env.judge.runners import Rejected
+from kernelbench_env.problem import Problem
+from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+
+logger = logging.getLogger(__name__)
+
+ATTEMPTS = 3
+ADMITTED_PER_DEVICE = 64
+
+
+class Builds(Protocol):
+    """Both add to the submission's extensions, and raise Rejected or HostError."""
+
+    async def prepare(self, submission: Submission) -> None: ...
+
+    async def build(self, submission: Submission, need: NeedsBuild, on_device: bool) -> None: ...
+
+
+class Judges(Protocol):
+    async def run(self, job: Job) -> JobResult:
+        """Raises HostError when no device is left."""
+        ...
+
+
+class Dispatcher:
+    def __init__(
+        self, settings: ScoringSettings, device: DeviceInfo, builds: Builds, judges: Judges, build_workers: int
+    ) -> None:
+        self._settings, self._device, self._builds, self._judges = settings, device, builds, judges
+        self._admission = asyncio.Semaphore(2 * build_workers + ADMITTED_PER_DEVICE * device.count)
+        self._audit_cache = AuditCache(settings, device)
+        self._fatal_distributions: defaultdict[str, set[str]] = defaultdict(set)
+        self.retries = 0
+
+    async def grade(self, submission: Submission) -> Verdict:
+        async with self._admission:
+            try:
+                verdict = await self._grade_with_retries(submission)
+            except Rejected as rejected:
+                verdict = Verdict(status=rejected.status, feedback=rejected.feedback)
+        stages = {name: round(value, 4) for name, value in (submission.seconds | verdict.stage_seconds).items()}
+        return verdict.model_copy(update={"stage_seconds": stages})
+
+    async def audit(self, problem: Problem) -> Audit:
+        if audit := await asyncio.to_thread(self._audit_cache.get, problem):
+            return audit
+        for _ in range(ATTEMPTS):
+            outcome = (await self._judge(problem, None)).outcome
+            if isinstance(outcome, Audit):
+                await asyncio.to_thread(self._audit_cache.put, problem, outcome)
+                return outcome
+        assert isinstance(outcome, Fault)
+        reason = f"The audit failed: {outcome.message}"
+        return Audit(trainable=False, reason=reason, device=self._device.name, precision=self._settings.precision)
+
+    async def _grade_with_retries(self, submission: Submission) -> Verdict:
+        judges_lost, failure = 0, ""
+        for _ in range(ATTEMPTS):
+            submission.extensions.clear()  # the cache may have dropped one
+            try:
+                await self._builds.prepare(submission)
+            except (HostError, OSError) as error:
+                failure = str(error)
+            else:
+                result = await self._on_device(submission)
+                if isinstance(result.outcome, Verdict):
+                    return result.outcome
+                assert isinstance(result.outcome, Fault)
+                failure = result.outcome.message
+                if result.outcome.of_problem:
+                    break
+                judges_lost += result.stage.submission and result.judge_is_healthy and not result.outcome.shortage
+                if judges_lost == 2:
+                    raise Rejected(Status.RUNTIME_ERROR, "Running it brought down the grader twice.")
+            self.retries += 1
+        logger.warning("A submission to %s is unscored: %s", submission.problem.id, failure)
+        return Verdict(status=Status.UNSCORED, feedback=failure)
+
+    async def _on_device(self, submission: Submission) -> JobResult:
+        """A runner that reaches a new build gives up the device, and starts afresh once the build is done."""
+        while True:
+            result = await self._judge(submission.problem, submission)
+            submission.seconds["queue"] += result.queue_seconds
+            if not isinstance(result.outcome, NeedsBuild):
+                return result
+            try:
+                await self._builds.build(submission, result.outcome, on_device=True)
+            except (HostError, OSError) as error:
+                return JobResult(Fault(str(error), shortage=True), result.stage, True, 0.0)
+
+    async def _judge(self, problem: Problem, submission: Submission | None) -> JobResult:
+        fatal = self._fatal_distributions[problem.digest]
+        code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
+        compiled = submission.compiled if submission else b""
+        job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
+        result = await self._judges.run(job)
+        # A reference may assert on the device that its inputs are in range, which takes the judge with it.
+        if isinstance(result.outcome, Fault) and result.stage.distribution and not result.outcome.shortage:
+            fatal.add(result.stage.distribution)
+        return result
+
+
+class AuditCache:
+    """Audits on disk, keyed by everything that decides them."""
+
+    def __init__(self, settings: ScoringSettings, device: DeviceInfo) -> None:
+        self._folder = settings.cache_dir / "audits"
+        versions = (__version__, importlib.metadata.version("torch"))
+        self._context = (*versions, device.name, settings.precision, settings.protocol, settings.baseline)
+
+    def get(self, problem: Problem) -> Audit | None:
+        try:
+            return Audit.model_validate_json(self._path(problem).read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def put(self, problem: Problem, audit: Audit) -> None:
+        path = self._path(problem)
+        draft = path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):  # it can be measured again
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft.write_text(audit.model_dump_json())
+            draft.replace(path)
+
+    def _path(self, problem: Problem) -> Path:
+        return self._folder / f"{hashlib.sha256(repr((problem.digest, self._context)).encode()).hexdigest()}.json"

@@ -1,0 +1,121 @@
+"""The warm server that runners are forked from. It has imported torch and the languages, and never touches CUDA.
+
+Each request brings a leash, a socket whose other end the requester holds. When that end closes, for whatever reason,
+the runner is killed with all its children and its folder is removed. The server ends when its last client is gone.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import logging
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kernelbench_env import confinement
+from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
+from kernelbench_env.runner import runner
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass
+class Child:
+    pid: int
+    leash: socket.socket
+    folder: contextlib.ExitStack
+    exit_code: int = 0
+
+    def reaped(self) -> bool:
+        """Kills the process group, and says whether all of it is gone."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        try:
+            while (ended := os.waitpid(-self.pid, os.WNOHANG))[0]:
+                if ended[0] == self.pid:
+                    self.exit_code = os.waitstatus_to_exitcode(ended[1])
+            return False
+        except ChildProcessError:
+            self.folder.close()
+        with self.leash, contextlib.suppress(OSError):
+            self.leash.send(json.dumps({"exit_code": self.exit_code}).encode())
+        return True
+
+
+def serve(control_fd: int, chosen: KernelLanguage, home: Path) -> None:
+    logging.disable(logging.WARNING)  # this import warns that it sees no GPU
+    importlib.import_module("torch.utils.cpp_extension")
+    # A prompt asks for one language, but an answer in any that this device runs is graded.
+    languages = [each for each in (BUNDLED | {chosen.name: chosen}).values() if each.device == chosen.device]
+    for language in languages:
+        language.warm_up()
+    _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    gc.freeze()
+    control = socket.socket(fileno=control_fd)
+    selector = selectors.PollSelector()
+    selector.register(control, selectors.EVENT_READ)
+    dying: list[Child] = []
+    while selector.get_map() or dying:
+        for key, _ in selector.select(0.003 if dying else None):
+            if key.data is None:
+                request, descriptors, _, _ = socket.recv_fds(control, 4096, 2)
+                if request:
+                    if child := _fork(json.loads(request), languages, *descriptors):
+                        selector.register(child.leash, selectors.EVENT_READ, child)
+                    continue
+            else:
+                dying.append(key.data)
+            selector.unregister(key.fileobj)
+        dying = [child for child in dying if not child.reaped()]
+    shutil.rmtree(home, ignore_errors=True)  # its owner may have been killed
+    os._exit(0)
+
+
+def _fork(request: dict[str, Any], languages: list[KernelLanguage], channel_fd: int, leash_fd: int) -> Child | None:
+    leash, stack = socket.socket(fileno=leash_fd), contextlib.ExitStack()
+    try:
+        folder = stack.enter_context(confinement.private_folder())
+        pid = os.fork()
+    except OSError as error:
+        with leash, stack, contextlib.suppress(OSError):
+            leash.send(json.dumps({"error": str(error)}).encode())
+        os.close(channel_fd)
+        return None
+    if pid == 0:
+        _become_runner(request, languages, folder, channel_fd)
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)
+    os.close(channel_fd)
+    with contextlib.suppress(OSError):
+        leash.send(json.dumps({"pid": pid, "folder": str(folder)}).encode())
+    return Child(pid, leash, stack)
+
+
+def _become_runner(request: dict[str, Any], languages: list[KernelLanguage], folder: Path, channel_fd: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        os.closerange(3, channel_fd)
+        os.closerange(channel_fd + 1, 1 << 16)
+        policy = confinement.Policy(folder, gpu=request["gpu"] is not None)
+        _prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        os.environ.update(confinement.environment(policy), CUDA_VISIBLE_DEVICES=request["gpu"] or "")
+        runner.run(socket.socket(fileno=channel_fd), policy, languages)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), language_named(sys.argv[2]), Path(sys.argv[3]))

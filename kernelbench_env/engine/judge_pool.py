@@ -1,0 +1,188 @@
+"""Judges, one per device, that take jobs from one queue.
+
+Every job gets exactly one result. A judge that fails is replaced, and must grade the known-good kernel before it takes
+another job; a device on which that keeps failing is taken out of service.
+"""
+
+import asyncio
+import logging
+import socket
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kernelbench_env.engine.judge_link import JudgeLink
+from kernelbench_env.errors import HostError
+from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, JobOutcome, Stage
+from kernelbench_env.verdict import DeviceInfo, Status, Verdict
+
+logger = logging.getLogger(__name__)
+
+OUT_OF_SERVICE = "out of service"
+REVIVALS = 3
+# A judge stays with the problem that it has loaded for at most this many jobs while others wait.
+STREAK = 32
+
+
+@dataclass(frozen=True)
+class JobResult:
+    outcome: JobOutcome
+    stage: Stage  # the last that the judge announced
+    judge_is_healthy: bool
+    queue_seconds: float
+
+
+@dataclass(eq=False)
+class QueuedJob:
+    job: Job
+    result: asyncio.Future[JobResult]
+    queued_at: float
+
+
+class JudgePool:
+    def __init__(
+        self,
+        assignments: dict[str, Assignment],
+        server: Callable[[], socket.socket],
+        probe: Callable[[], Awaitable[str]],
+        canary: Callable[[], Awaitable[Job]],
+    ) -> None:
+        self._assignments, self._server, self._probe, self._canary = assignments, server, probe, canary
+        self._links: dict[str, JudgeLink] = {}
+        self._waiting: dict[str, deque[QueuedJob]] = {}  # by problem, oldest first
+        self._work = asyncio.Event()
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._closed = ""
+        self.states = dict.fromkeys(assignments, "starting")
+        self.queue_depth = self.restarts = 0
+        self.busy_seconds = 0.0
+
+    async def start(self) -> DeviceInfo:
+        self._tasks = [asyncio.create_task(self._start_judge(label)) for label in self._assignments]
+        devices: list[DeviceInfo] = await asyncio.gather(*self._tasks)
+        if len(names := sorted({device.name for device in devices})) > 1:
+            raise HostError(f"Speeds on {' and '.join(names)} cannot be compared. List one model in `devices`.")
+        self._tasks = [asyncio.create_task(self._serve(label)) for label in self._assignments]
+        return devices[0].model_copy(update={"count": len(devices)})
+
+    async def close(self) -> None:
+        self._fail_waiting("The scorer is closed.")
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(asyncio.to_thread(link.close) for link in self._links.values()))
+
+    async def run(self, job: Job) -> JobResult:
+        if self._closed:
+            raise HostError(self._closed)
+        queued = QueuedJob(job, asyncio.get_running_loop().create_future(), time.monotonic())
+        self._waiting.setdefault(job.problem.digest, deque()).append(queued)
+        self.queue_depth += 1
+        self._work.set()
+        return await queued.result
+
+    async def _start_judge(self, label: str) -> DeviceInfo:
+        if label in self._links:
+            await asyncio.to_thread(self._links.pop(label).close)
+        link = self._links[label] = JudgeLink(self._assignments[label], self._server())
+        device = await link.ask(Begin(await self._probe()))
+        if not isinstance(device, DeviceInfo):
+            raise HostError(f"The judge for {label} could not start: {_why(device)}")
+        verdict = await link.ask(await self._canary())
+        if not isinstance(verdict, Verdict) or verdict.status is not Status.CORRECT:
+            raise HostError(f"{label} fails a known-good {device.language} kernel: {_why(verdict)}")
+        return device
+
+    async def _serve(self, label: str) -> None:
+        loaded, streak = "", 0
+        while True:
+            self.states[label] = "idle"
+            queued = await self._next(loaded if streak < STREAK else "")
+            digest = queued.job.problem.digest
+            loaded, streak = digest, streak + 1 if digest == loaded and streak < STREAK else 1
+            self.states[label] = "busy"
+            try:
+                result = await self._take(label, queued)
+            except asyncio.CancelledError:
+                _settle(queued, HostError("The scorer is closed."))
+                raise
+            except Exception as error:  # nothing awaits this task, so its end would leave every job waiting
+                logger.exception("%s is out of service: its judge could not be kept going.", label)
+                result = JobResult(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)
+            _settle(queued, result)
+            if not result.judge_is_healthy:
+                self.states[label] = OUT_OF_SERVICE
+                if set(self.states.values()) == {OUT_OF_SERVICE}:
+                    self._fail_waiting("No scoring device is left in service. The log above says why.")
+                return
+
+    async def _take(self, label: str, queued: QueuedJob) -> JobResult:
+        link, started = self._links[label], time.monotonic()
+
+        def pass_on_cancellation(_: object) -> None:
+            if under_way:
+                link.cancel()
+
+        under_way = True
+        queued.result.add_done_callback(pass_on_cancellation)
+        outcome = await link.ask(queued.job)
+        under_way = False
+        self.busy_seconds += time.monotonic() - started
+        healthy = True
+        if isinstance(outcome, Fault) and outcome.fatal:
+            logger.warning("Replacing the judge for %s: %s", label, outcome.message)
+            healthy = await self._revive(label)
+        return JobResult(outcome, link.stage, healthy, started - queued.queued_at)
+
+    async def _revive(self, label: str) -> bool:
+        self.states[label] = "starting"
+        for _ in range(REVIVALS):
+            self.restarts += 1
+            try:
+                await self._start_judge(label)
+                return True
+            except (HostError, OSError) as error:
+                logger.warning("%s", error)
+        logger.error("%s is out of service: it failed its known-good kernel %d times.", label, REVIVALS)
+        if label in self._links:
+            await asyncio.to_thread(self._links.pop(label).close)
+        return False
+
+    async def _next(self, preferred: str) -> QueuedJob:
+        while True:
+            while not self._waiting:
+                self._work.clear()
+                await self._work.wait()
+            digest = preferred if preferred in self._waiting else next(iter(self._waiting))
+            jobs = self._waiting.pop(digest)
+            queued = jobs.popleft()
+            if jobs:  # to the back, so that an idle judge takes up another problem
+                self._waiting[digest] = jobs
+            self.queue_depth -= 1
+            if not queued.result.done():
+                return queued
+
+    def _fail_waiting(self, reason: str) -> None:
+        self._closed = self._closed or reason
+        for jobs in self._waiting.values():
+            for queued in jobs:
+                _settle(queued, HostError(reason))
+        self._waiting.clear()
+        self.queue_depth = 0
+
+
+def _settle(queued: QueuedJob, result: JobResult | Exception) -> None:
+    if queued.result.done():
+        return
+    if isinstance(result, Exception):
+        queued.result.set_exception(result)
+    else:
+        queued.result.set_result(result)
+
+
+def _why(outcome: JobOutcome) -> str:
+    if isinstance(outcome, Verdict):
+        return f"{outcome.status}. {outcome.feedback}"
+    return outcome.message if isinstance(outcome, Fault) else "it did not finish."

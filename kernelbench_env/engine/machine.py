@@ -1,0 +1,136 @@
+"""One machine's means of scoring: its compilers, its fork server, and the judges that they equip."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from kernelbench_env import confinement
+from kernelbench_env.compiler.builder import Builder
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.judge_pool import JudgePool
+from kernelbench_env.engine.preparation import Preparer, Submission
+from kernelbench_env.errors import HostError
+from kernelbench_env.harness.messages import PROBE_SOURCE
+from kernelbench_env.judge.jobs import SINGLE_THREADED, Assignment, Job
+from kernelbench_env.judge.runners import Rejected
+from kernelbench_env.languages import KernelLanguage, language_for
+from kernelbench_env.problem import Problem
+from kernelbench_env.tasks import SharedCalls, run_all
+from kernelbench_env.verdict import DeviceInfo
+
+SERVER_ENVIRONMENT = SINGLE_THREADED | {
+    # Without this, importing torch.utils.cpp_extension starts CUDA, which no forked child could then use.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Kernels that torch generates are not the submission's own.
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTORCH_JIT": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+
+
+class ForkServer:
+    """Any process that holds `socket` can start runners."""
+
+    def __init__(self, language: KernelLanguage) -> None:
+        self._stack = contextlib.ExitStack()
+        try:
+            policy = confinement.Policy(self._stack.enter_context(confinement.private_folder()))
+        except ValueError as error:
+            self._stack.close()
+            raise HostError(str(error)) from None
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        # Scrubbed before exec, so that no secret is anywhere in a runner's memory.
+        environment = confinement.environment(policy) | SERVER_ENVIRONMENT
+        environment["TMPDIR"] = tempfile.gettempdir()
+        arguments = [str(theirs.fileno()), language.name, str(policy.folder)]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.fork_server", *arguments],
+                env=environment,
+                cwd=policy.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self.socket.close()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._stack.close()
+
+
+class Machine:
+    def __init__(self, settings: ScoringSettings, capability: str | None, workers: int) -> None:
+        """`capability` is that of the GPU to build for, which may be on another machine. None means the CPU."""
+        self._gpu = capability is not None
+        self._language = language_for(settings, self._gpu)
+        self._preparations = SharedCalls[Any]()
+        self._server: ForkServer | None = None
+        self._pool: JudgePool | None = None
+        self.builder = Builder(
+            settings.cache_dir, capability=capability, workers=workers, cache_bytes=int(settings.cache_gb * 1e9)
+        )
+        self.preparer = Preparer(settings, self.builder, self._server_socket, self._gpu, workers)
+
+    async def start_builds(self) -> None:
+        """Makes what builds share. Raises HostError unless the known-good kernel can be built."""
+        await run_all([self._canary(), self._probe()])
+
+    async def start_judges(self, assignments: dict[str, Assignment]) -> tuple[JudgePool, DeviceInfo]:
+        self._pool = JudgePool(assignments, self._server_socket, self._probe, self._canary)
+        # Each judge asks for the canary too. Asking now lets the headers compile while the judges import torch.
+        device, _ = await run_all([self._pool.start(), self._canary()])
+        assert isinstance(device, DeviceInfo)
+        return self._pool, device
+
+    async def close(self) -> None:
+        if self._pool is not None:
+            await self._pool.close()
+        await self._preparations.cancel()
+        self.builder.close()
+        if self._server is not None:
+            await asyncio.to_thread(self._server.close)
+
+    def _server_socket(self) -> socket.socket:
+        if self._server is None or not self._server.alive:
+            if self._server is not None:
+                self._server.close()
+            self._server = ForkServer(self._language)
+        return self._server.socket
+
+    async def _probe(self) -> str:
+        return str(await self._preparations.call("probe", lambda: self.builder.build_library(PROBE_SOURCE)))
+
+    async def _canary(self) -> Job:
+        async def prepare() -> Job:
+            self._server_socket()
+            if self._language.builds_extensions:
+                await self.builder.start(cuda=self._gpu)
+            source, code = self._language.canary()
+            submission = Submission(Problem(id="canary", name="canary", source=source), code)
+            # Not under the user's deadlines, which are for judging kernels and not hosts.
+            preparer = Preparer(ScoringSettings(), self.builder, self._server_socket, self._gpu, 1)
+            try:
+                await preparer.prepare(submission)
+            except Rejected as rejected:
+                raise HostError(
+                    f"This host cannot build a known-good {self._language.name} kernel; `kernelbench-env doctor` "
+                    f"checks what it needs.\n{rejected.feedback}"
+                ) from None
+            return Job(submission.problem, submission.code, tuple(submission.extensions), ScoringSettings().run_timeout)
+
+        job: Job = await self._preparations.call("canary", prepare)
+        return job

@@ -1,0 +1,105 @@
+"""Getting a submission ready away from the device: finding out what it wants built, and building that."""
+
+import asyncio
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kernelbench_env.compiler.builder import Builder, BuildFailure
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.harness.channel import Interrupted
+from kernelbench_env.harness.messages import DryRun, Extension, Load, NeedsBuild, Scout
+from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
+from kernelbench_env.problem import Problem
+from kernelbench_env.verdict import Status
+
+MAX_EXTENSIONS = 16
+IMPORT_SECONDS, DRY_RUN_SECONDS = 20.0, 5.0
+
+
+@dataclass
+class Submission:
+    """Code on its way to a verdict."""
+
+    problem: Problem
+    code: str
+    extensions: list[Extension] = field(default_factory=list)
+    compiled: bytes = b""
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+class Preparer:
+    def __init__(
+        self, settings: ScoringSettings, builder: Builder, server: Callable[[], socket.socket], gpu: bool, workers: int
+    ) -> None:
+        self._settings, self._builder, self._server, self._gpu = settings, builder, server, gpu
+        self._scouts = asyncio.Semaphore(workers)
+
+    async def prepare(self, submission: Submission) -> None:
+        """Builds what the code asks for when it is imported. Raises Rejected."""
+        while need := await self._scout(submission):
+            await self.build(submission, need, on_device=False)
+
+    async def build(self, submission: Submission, need: NeedsBuild, on_device: bool) -> None:
+        if len(submission.extensions) >= MAX_EXTENSIONS:
+            raise Rejected(Status.COMPILE_ERROR, f"It builds more than {MAX_EXTENSIONS} extensions.")
+        limit = self._settings.build_timeout
+        left = max(limit - submission.seconds["build"], 0.001)
+        built = await self._builder.build(need.request, timeout=left, source=submission.code)
+        submission.seconds["build"] += built.seconds
+        if isinstance(built, BuildFailure):
+            if built.timed_out:
+                raise Rejected(Status.TIMEOUT, f"The build took more than {limit:g} s.")
+            raise Rejected(Status.COMPILE_ERROR, built.message)
+        position = need.position if on_device else None
+        submission.extensions.append(
+            Extension(need.request.key, str(built.path), built.module_name, built.imports, position)
+        )
+
+    async def _scout(self, submission: Submission) -> NeedsBuild | None:
+        async with self._scouts:
+            cancel, interrupt = socket.socketpair()
+            with cancel:  # closing it stops the thread
+                need = await asyncio.to_thread(self._import_once, submission, self._server(), interrupt)
+        # Sources that change at each import are left to the device, which takes its builds by position.
+        return None if need is not None and need.position < len(submission.extensions) else need
+
+    def _import_once(
+        self, submission: Submission, server: socket.socket, interrupt: socket.socket
+    ) -> NeedsBuild | None:
+        with interrupt:
+            runner = RunnerProcess(server, interrupt)
+            started = time.monotonic()
+            try:
+                extensions = runner.hand_over(submission.code, submission.extensions)
+                runner.send(Scout(Load(submission.problem.source, extensions), self._gpu))
+                runner.reply(min(self._settings.run_timeout, max(IMPORT_SECONDS, self._settings.run_timeout / 3)))
+                if self._gpu and self._builder.toolchain is not None:
+                    self._dry_run(runner, submission, self._builder.toolchain.capability)
+            except BuildWanted as wanted:
+                return wanted.need
+            except Rejected as rejected:
+                # Any other failure may come from there being no GPU here.
+                if rejected.status in (Status.COMPILE_ERROR, Status.TIMEOUT):
+                    raise
+            except Interrupted:
+                pass
+            finally:
+                runner.close()
+                submission.seconds["import"] += time.monotonic() - started
+        return None
+
+    def _dry_run(self, runner: RunnerProcess, submission: Submission, capability: str) -> None:
+        runner.send(DryRun(capability, self._settings.precision))
+        try:
+            runner.reply(DRY_RUN_SECONDS, time.monotonic() + self._settings.build_timeout)
+        except Rejected as rejected:
+            if rejected.status is Status.COMPILE_ERROR:
+                raise
+            if rejected.status is Status.TIMEOUT and runner.compiling:
+                raise Rejected(
+                    Status.TIMEOUT, f"The build took more than {self._settings.build_timeout:g} s."
+                ) from None
+        submission.compiled = runner.compiled()

@@ -1,0 +1,162 @@
+"""The timing harness, and the device state that the reference and the submission must have in common."""
+
+import contextlib
+import ctypes
+import gc
+import random
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy
+import torch
+
+from kernelbench_env.harness import driver
+from kernelbench_env.protocols import PROTOCOLS
+from kernelbench_env.verdict import Precision, Protocol
+
+# About half a millisecond. A host that has just woken takes 0.2 ms to launch its first kernel, and that time varies.
+GATE_CYCLES = 1_000_000
+DISABLE_TIMING = 2
+
+
+class HostClock:
+    """From an idle device until it is idle again. On a GPU this counts the latency of the first launch."""
+
+    def __init__(self, synchronize: Callable[[], None]) -> None:
+        self._synchronize = synchronize
+
+    def time(self, model: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, float]:
+        synchronize, now = self._synchronize, perf_counter  # bound before the model can rebind them
+        synchronize()
+        started = now()
+        output = model(*inputs)
+        synchronize()
+        return output, (now() - started) * 1000
+
+
+class GatedClock:
+    """Events on the GPU, behind a short wait that lets the host queue its first launches.
+
+    The whole context waits for the start, and the end waits for the whole context, so no stream can run outside them.
+    Needs a driver for CUDA 12.5 or later; raises DriverError on an older one.
+    """
+
+    def __init__(self, synchronize: Callable[[], None]) -> None:
+        self._synchronize, self._sleep = synchronize, torch._C._cuda_sleep
+        self._context = driver.call("cuCtxGetCurrent")
+        self._start, self._end, self._joined = (driver.call("cuEventCreate", flags) for flags in (0, 0, DISABLE_TIMING))
+        self.time(lambda: None, ())
+
+    def time(self, model: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, float]:
+        self._synchronize()
+        self._sleep(GATE_CYCLES)
+        self._record(self._start)
+        driver.call("cuCtxWaitEvent", self._context, self._start)
+        output = model(*inputs)
+        try:
+            self._record(self._end)
+        finally:
+            self._synchronize()  # after a fault, torch's error says more than the driver's
+        return output, driver.call("cuEventElapsedTime", self._start, self._end)
+
+    def _record(self, event: object) -> None:
+        driver.call("cuCtxRecordEvent", self._context, self._joined)
+        driver.call("cuStreamWaitEvent", 0, self._joined, 0)
+        driver.call("cuEventRecord", event, 0)
+
+
+DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+CPU_CACHE_BYTES = 4 << 20
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+class Device:
+    """The one device that this process can see."""
+
+    def __init__(self, kind: str, protocol: Protocol, precision: Precision) -> None:
+        self.kind, self.protocol, self.precision = kind, PROTOCOLS[protocol], precision
+        self.is_gpu = kind == "cuda"
+        self.dtype = DTYPES[precision]
+        self.synchronize: Callable[[], None] = torch._C._cuda_synchronize if self.is_gpu else lambda: None
+        if self.is_gpu:
+            cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+        else:
+            cache_bytes = CPU_CACHE_BYTES
+            # Freed memory is kept, as torch keeps it on a GPU; otherwise page faults would be most of what is timed.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(M_MMAP_MAX, 0)
+            libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
+        self._flush = torch.zeros(cache_bytes // 2, dtype=torch.int32, device=kind)
+        self._clock: HostClock | GatedClock = HostClock(self.synchronize)
+        if self.is_gpu:
+            with contextlib.suppress(driver.DriverError):
+                self._clock = GatedClock(self.synchronize)
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+        self.reset_flags()
+
+    def reset_flags(self) -> None:
+        if self.protocol.torch_defaults:
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+        else:
+            self.allow_tf32(self.precision != "fp32")
+
+    def allow_tf32(self, allowed: bool) -> None:
+        if self.is_gpu:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if self.is_gpu:
+            torch.cuda.default_generators[0].manual_seed(seed)
+
+    def construct(self, model_class: Callable[..., Any], get_init_inputs: Callable[[], Any], seed: int) -> Any:
+        """A model in train mode. Drawing its weights on the device takes a fraction of the time."""
+        on_gpu = self.is_gpu and not self.protocol.torch_defaults
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Unlike a default device, this also moves `torch.Tensor(n, m)`, which models often write.
+            torch.set_default_tensor_type("torch.cuda.FloatTensor" if on_gpu else "torch.FloatTensor")
+            try:
+                self.seed(seed)
+                arguments = get_init_inputs()
+                self.seed(seed)
+                model = model_class(*arguments)
+            finally:
+                torch.set_default_tensor_type("torch.FloatTensor")
+        model.to(self.kind)
+        return model if self.dtype == torch.float32 else model.to(self.dtype)
+
+    def timed_call(
+        self, model: Callable[..., Any], inputs: Sequence[Any], seed: int, flushed: Callable[[], object] = list
+    ) -> tuple[Any, float]:
+        """The output and its milliseconds, from a cold L2 until every stream is idle."""
+        self.seed(seed)
+        gc.disable()
+        try:
+            if self.is_gpu:
+                with contextlib.suppress(driver.DriverError):  # on devices that cannot pin anything in L2
+                    driver.call("cuCtxResetPersistingL2Cache")
+            self._flush.fill_(1)
+            # Reading it back leaves clean lines, so the timed call does not pay for writing ours out.
+            self._flush.amax()
+            flushed()
+            return self._clock.time(model, inputs)
+        finally:
+            gc.enable()
+
+    def idle_ms(self) -> float:
+        """What `timed_call` reads for a call that does nothing."""
+        return statistics.median(self.timed_call(lambda: None, (), 0)[1] for _ in range(21))
+
+    def warm_libraries(self) -> None:
+        if self.is_gpu:
+            x = torch.ones(8, 8, 16, 16, device=self.kind, dtype=self.dtype)
+            torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous())
+            torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
+            self.synchronize()

@@ -1,0 +1,152 @@
+"""What a runner is told, and what it answers.
+
+Orders come from the trusted side and are pickled. Replies are JSON of bounded size, and are validated.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from kernelbench_env.compiler.request import BuildRequest
+from kernelbench_env.verdict import Hotspot, Precision, Protocol, Record
+
+MAX_REPLY_BYTES = 4 << 20
+MAX_OUTPUTS = 256
+COMPILED_ARCHIVE = "compiled.zip"
+PROBE_SOURCE = Path(__file__).with_name("probe.cpp").read_text()
+
+
+class TensorSpec(Record):
+    shape: tuple[int, ...] = Field(max_length=32)
+    strides: tuple[int, ...] = Field(max_length=32)
+    dtype: str = Field(max_length=32)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor's place in a shared buffer."""
+
+    spec: TensorSpec
+    offset: int
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A finished build."""
+
+    key: str
+    path: str
+    module_name: str
+    imports: frozenset[str]
+    # Set when a runner on the device asked for it, as its n-th build: a name made from the clock changes the key.
+    position: int | None = None
+
+
+@dataclass(frozen=True)
+class ConstantWeight:
+    """A parameter of the reference that starts as one value throughout."""
+
+    name: str
+    shape: tuple[int, ...]
+    value: float
+
+
+@dataclass(frozen=True)
+class Start:
+    device: Literal["cuda", "cpu"]
+    protocol: Protocol
+    precision: Precision
+    probe: str
+
+
+@dataclass(frozen=True)
+class Attach:
+    """A CUDA IPC handle, or None for host memory, whose descriptor comes with the order."""
+
+    handle: bytes | None
+    size: int
+    allowance_bytes: int
+
+
+@dataclass(frozen=True)
+class Load:
+    problem_source: str
+    extensions: tuple[Extension, ...]
+    seed: int = 0
+    constants: tuple[ConstantWeight, ...] = ()
+    compiled: bytes = b""
+
+
+@dataclass(frozen=True)
+class Scout:
+    """Import the submission away from the device, to learn what it wants built."""
+
+    load: Load
+    for_gpu: bool
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """After Scout: call the submission on tensors without data."""
+
+    capability: str
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class Call:
+    """Before Load, this rehearses the harness alone."""
+
+    inputs: list[Any]  # a Slot stands for each tensor
+    outputs: tuple[Slot, ...]
+    seed: int
+    trace: bool = False
+
+
+class Work(Record):
+    """What one traced call did."""
+
+    arithmetic: int = Field(ge=0, le=10**30, description="Operations done by torch.")
+    contractions: int = Field(ge=0, le=10**30, description="Those of them in matrix products and convolutions.")
+    moved: int = Field(ge=0, le=10**30, description="Elements copied by torch.")
+    new_values: bool = Field(description="Some values that torch did not make reached the output.")
+    unseen: str = Field("", max_length=200, description="A route to a library's arithmetic that cannot be traced.")
+    hotspots: tuple[Hotspot, ...] = Field((), max_length=8)
+
+
+class Ready(Record):
+    type: Literal["ready"] = "ready"
+    layers: tuple[str, ...] = ()
+
+
+class Note(Record):
+    """Sent in the middle of an order, so that the judge knows it even if the runner then dies."""
+
+    type: Literal["note"] = "note"
+    event: Literal["launched", "compiling", "compiled"]
+
+
+class Called(Record):
+    type: Literal["called"] = "called"
+    ms: float = Field(ge=0, le=1e9)
+    outputs: tuple[TensorSpec, ...]
+    work: Work | None = None
+
+
+class NeedsBuild(Record):
+    type: Literal["build"] = "build"
+    request: BuildRequest
+    position: int = Field(ge=0)
+
+
+class Failed(Record):
+    type: Literal["failed"] = "failed"
+    status: Literal["no_code", "compile_error", "runtime_error", "wrong", "cheated"]
+    message: str
+
+
+Order = Start | Attach | Load | Scout | DryRun | Call
+Reply = Ready | Note | Called | NeedsBuild | Failed
+REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])

@@ -1,0 +1,260 @@
+"""The trusted side's hold on runners. It talks to them, and imports none of their code. Imports no torch."""
+
+import contextlib
+import json
+import os
+import pickle
+import shutil
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from pydantic import ValidationError
+
+from kernelbench_env import confinement
+from kernelbench_env.errors import HostError
+from kernelbench_env.harness.channel import Channel, OversizedFrame
+from kernelbench_env.harness.messages import (
+    COMPILED_ARCHIVE,
+    MAX_REPLY_BYTES,
+    REPLY,
+    Extension,
+    Failed,
+    NeedsBuild,
+    Note,
+    Order,
+    Ready,
+    Reply,
+    Start,
+)
+from kernelbench_env.submission import SUBMISSION_FILE
+from kernelbench_env.verdict import Status
+
+START_SECONDS = 300.0
+MAX_COMPILED_BYTES = 32 << 20
+MAX_RESIDENT_BYTES = 32 << 30
+
+
+class Rejected(Exception):
+    """The submission has failed, with this status and feedback."""
+
+    def __init__(self, status: Status, feedback: str) -> None:
+        super().__init__(feedback)
+        self.status, self.feedback = status, feedback
+
+
+class BuildWanted(Exception):
+    """The runner reached a build that has not been done."""
+
+    def __init__(self, need: NeedsBuild) -> None:
+        super().__init__(need.request.key)
+        self.need = need
+
+
+class RunnerProcess:
+    """One confined process. Until `trusted` is cleared it has run only our code, and its failures are ours."""
+
+    def __init__(
+        self,
+        server: socket.socket,
+        interrupt: socket.socket,
+        gpu: str | None = None,
+    ) -> None:
+        self.trusted = True
+        self.launched = self.compiling = False
+        self._interrupt = interrupt
+        self._exit_code: int | None = None
+        ours, theirs = socket.socketpair()
+        ours.settimeout(10)  # a runner that stops reading must not block an order for ever
+        self._channel = Channel(ours, MAX_REPLY_BYTES)
+        self._leash, their_leash = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._leash.settimeout(START_SECONDS)
+        request = json.dumps({"gpu": gpu}).encode()
+        try:
+            with theirs, their_leash:
+                socket.send_fds(server, [request], [theirs.fileno(), their_leash.fileno()])
+            Channel(self._leash, 0).wait(time.monotonic() + START_SECONDS, interrupt)
+            started = json.loads(self._leash.recv(4096) or '{"error": "the fork server is gone"}')
+            if "error" in started:
+                raise OSError(started["error"])
+        except BaseException as error:
+            ours.close()
+            self._leash.close()
+            if isinstance(error, OSError):
+                raise HostError(f"Could not start a runner: {error}") from error
+            raise
+        self._pid: int = started["pid"]
+        self._folder = Path(started["folder"])
+
+    def start(self, order: Start) -> None:
+        probe = confinement.write_file(self._folder, "probe.so", Path(order.probe).read_bytes())
+        self.send(replace(order, probe=str(probe)))
+
+    def hand_over(self, code: str, extensions: Sequence[Extension]) -> tuple[Extension, ...]:
+        """Puts the submission in the runner's folder. Copies, so that it can reach nothing in the cache."""
+        confinement.write_file(self._folder, SUBMISSION_FILE, code.encode(errors="replace"))
+        placed = []
+        for n, extension in enumerate(extensions):
+            copy = confinement.write_file(self._folder, f"extension{n}.so", Path(extension.path).read_bytes())
+            placed.append(replace(extension, path=str(copy)))
+        self.trusted = False
+        return tuple(placed)
+
+    def compiled(self) -> bytes:
+        """What a dry run compiled: opaque here, and for this submission's runners alone."""
+        try:
+            return confinement.read_file(self._folder, COMPILED_ARCHIVE, MAX_COMPILED_BYTES)
+        except OSError:
+            return b""
+
+    def send(self, order: Order, descriptors: Sequence[int] = ()) -> None:
+        # If the runner is gone, `reply` says how it ended.
+        with contextlib.suppress(OSError):
+            self._channel.send(pickle.dumps(order), descriptors)
+
+    def reply(self, seconds: float, latest: float | None = None) -> Reply:
+        """The answer to the last order. Compiling stops the clock of `seconds`, but not the deadline `latest`."""
+        try:
+            return self._reply(seconds, time.monotonic() + seconds if latest is None else latest)
+        except Rejected as rejected:
+            if self.trusted:
+                raise HostError(f"A runner failed before it was given a submission: {rejected.feedback}") from None
+            raise
+
+    def ready(self) -> Ready:
+        reply = self.reply(START_SECONDS)
+        assert isinstance(reply, Ready)
+        return reply
+
+    def _reply(self, seconds: float, latest: float) -> Reply:
+        started = time.monotonic()
+        deadline = min(started + seconds, latest)
+        while True:
+            reply = self._next(started, deadline)
+            if isinstance(reply, Failed):
+                raise Rejected(Status(reply.status), reply.message)
+            if isinstance(reply, NeedsBuild):
+                raise BuildWanted(reply)
+            if not isinstance(reply, Note):
+                return reply
+            if reply.event == "launched":
+                self.launched = True
+            else:
+                self.compiling = reply.event == "compiling"
+                deadline = latest if self.compiling else min(time.monotonic() + seconds, latest)
+
+    def _next(self, started: float, deadline: float) -> Reply:
+        while (now := time.monotonic()) < deadline:
+            try:
+                return REPLY.validate_json(self._channel.receive(min(deadline, now + 0.25), self._interrupt))
+            except TimeoutError:
+                self._check_memory()
+            except EOFError:
+                raise Rejected(Status.RUNTIME_ERROR, _describe_exit(self.close())) from None
+            except (ValidationError, OversizedFrame):
+                raise Rejected(Status.CHEATED, "The submission wrote to the grader's channel.") from None
+        raise Rejected(
+            Status.TIMEOUT, f"Stopped after {now - started:.1f} s without a result: it hangs or is too slow."
+        )
+
+    def _check_memory(self) -> None:
+        # CUDA reserves more address space than any rlimit could allow, so host memory is watched from outside.
+        with contextlib.suppress(psutil.Error):
+            memory = psutil.Process(self._pid).memory_info()
+            if memory.rss - memory.shared > MAX_RESIDENT_BYTES:
+                raise Rejected(Status.RUNTIME_ERROR, f"Used over {MAX_RESIDENT_BYTES >> 30} GiB of host memory.")
+
+    def pin(self, core: int) -> None:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self._pid, {core})
+            # A runner that took the core on waking would have to give it back in the middle of its timed call.
+            os.sched_setscheduler(self._pid, os.SCHED_BATCH, os.sched_param(0))
+
+    def freeze(self) -> None:
+        """Between calls a runner does not run at all, so it can neither start early nor slow the reference."""
+        self._signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        if self._exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pid, number)
+
+    def close(self) -> int:
+        """Kills the runner, waits until its memory is free, and gives its exit code."""
+        if self._exit_code is None:
+            self._leash.settimeout(30)
+            with self._leash, self._channel.socket:
+                try:
+                    self._leash.shutdown(socket.SHUT_WR)
+                    self._exit_code = int(json.loads(self._leash.recv(4096))["exit_code"])
+                except (OSError, ValueError) as error:
+                    self._signal(signal.SIGKILL)
+                    self._exit_code = -signal.SIGKILL
+                    shutil.rmtree(self._folder, ignore_errors=True)
+                    raise HostError("The fork server did not confirm a runner's end.") from error
+        return self._exit_code
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"The process exited with code {code} before it gave a result."
+    return f"The process crashed: {signal.strsignal(-code)}."
+
+
+# Creating a context and loading cuDNN take half a second, most of it on the host, so several cost little more than one.
+GPU_BATCH = 4
+BYTES_PER_SPARE = 16 << 30  # each holds a context, which a small card cannot afford several of
+
+
+class Spares:
+    """Runners that have started, and wait for a submission."""
+
+    def __init__(
+        self, server: socket.socket, interrupt: socket.socket, gpu: str | None, start: Start, gpu_bytes: int
+    ) -> None:
+        self._server, self._interrupt, self._gpu, self._start = server, interrupt, gpu, start
+        self._batch = max(1, min(GPU_BATCH, gpu_bytes // BYTES_PER_SPARE))
+        self._starting: deque[RunnerProcess] = deque()
+        self._ready: deque[RunnerProcess] = deque()
+        self.layers: tuple[str, ...] = ()
+
+    def replenish(self) -> None:
+        """Returns at once. Starting uses the device, so `settle` must come before anything is timed."""
+        if not self._starting and not self._ready:
+            for _ in range(self._batch):
+                self._starting.append(RunnerProcess(self._server, self._interrupt, self._gpu))
+                self._starting[-1].start(self._start)
+
+    def settle(self) -> None:
+        self.replenish()
+        while self._starting:
+            try:
+                self.layers = self._starting[0].ready().layers
+            except HostError:
+                self.close()
+                raise
+            self._ready.append(self._starting.popleft())
+
+    def recover(self) -> None:
+        """Settles between submissions. Spares that started beside the last submission may have found no memory left."""
+        try:
+            self.settle()
+        except HostError:
+            self.settle()
+
+    def take(self) -> RunnerProcess:
+        self.settle()
+        return self._ready.popleft()
+
+    def close(self) -> None:
+        for runners in (self._starting, self._ready):
+            while runners:
+                runners.pop().close()

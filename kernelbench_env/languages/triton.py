@@ -1,0 +1,128 @@
+"""Triton, which compiles in the submission's process. CPU-only builds of torch do not bring it."""
+
+import contextlib
+import importlib.util
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernelbench_env.languages.base import CANARY_PROBLEM, KernelLanguage, LanguageEvents
+from kernelbench_env.submission import SUBMISSION_FILE
+
+_INSTALLED = importlib.util.find_spec("triton") is not None
+_CANARY = """import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def square_plus_one(source, target):
+    offsets = tl.program_id(0) * 256 + tl.arange(0, 256)
+    x = tl.load(source + offsets)
+    tl.store(target + offsets, x * x + 1)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        square_plus_one[(x.numel() // 256,)](x, y)
+        return y
+"""
+
+
+class TritonCompileError(Exception):
+    """Marks an error from inside the compiler, whose type may be anything. The error is its cause."""
+
+
+class Triton(KernelLanguage):
+    name = "triton"
+    device = "cuda"
+    instructions = "Write your kernels in Triton, as `@triton.jit` functions."
+
+    def canary(self) -> tuple[str, str]:
+        return CANARY_PROBLEM, _CANARY
+
+    def warm_up(self) -> None:
+        # Only time is saved here. If a step cannot work, the canary reports why.
+        with contextlib.suppress(Exception):
+            import triton.language
+            from triton.backends.nvidia.driver import CudaDriver
+            from triton.runtime.cache import triton_key
+
+            triton_key()
+            triton.runtime.driver.set_active(CudaDriver())  # compiles a C module
+
+    def watch(self, events: LanguageEvents) -> None:
+        if not _INSTALLED:
+            return
+        import triton
+
+        compile_kernel, run = triton.compiler.compile, triton.JITFunction.run
+
+        def noted_compile(*args: Any, **kwargs: Any) -> Any:
+            events.compiling(True)
+            try:
+                return compile_kernel(*args, **kwargs)
+            except triton.TritonError:
+                raise  # the autotuner skips a configuration by the type of its error
+            except Exception as error:
+                raise TritonCompileError(str(error)) from error
+            finally:
+                events.compiling(False)
+
+        def noted_run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = events.run_kernel(function.fn.__name__, run, function, *args, **kwargs)
+            if not kwargs.get("warmup") and function.fn.__code__.co_filename.endswith(SUBMISSION_FILE):
+                events.launched()
+            return result
+
+        triton.compiler.compile, triton.JITFunction.run = noted_compile, noted_run
+
+    def is_compile_error(self, error: BaseException) -> bool:
+        if not _INSTALLED:
+            return False
+        import triton
+
+        return isinstance(error, TritonCompileError | triton.TritonError)
+
+    def compile_only(self, capability: str) -> None:
+        """An autotuned kernel is compiled in every configuration."""
+        if not _INSTALLED:
+            return
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        class AbsentGpu:
+            def get_current_device(self) -> int:
+                return 0
+
+            def get_current_stream(self, device: int) -> int:
+                return 0
+
+            def get_current_target(self) -> Any:
+                return GPUTarget("cuda", int(capability.replace(".", "")), 32)
+
+            def get_benchmarker(self) -> Callable[..., list[float]]:
+                return lambda launch, **_: launch() or [1.0] * 3
+
+        run, launchers = triton.JITFunction.run, set()
+
+        def compile_launch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            kernel = run(function, *args, **kwargs | {"warmup": True})
+            if kernel.hash not in launchers:
+                launchers.add(kernel.hash)
+                with contextlib.suppress(Exception):  # some versions compile C here, which needs the driver's library
+                    CudaLauncher(kernel.src, kernel.metadata)
+            return kernel
+
+        triton.runtime.driver.set_active(AbsentGpu())
+        triton.JITFunction.run = compile_launch
+
+    def cache_folder(self) -> Path:
+        return Path(os.environ["TRITON_CACHE_DIR"])
+
+    def cache_arrived(self) -> None:
+        for index in self.cache_folder().glob("*/__grp__*"):  # lists its files by absolute path
+            names = json.loads(index.read_text())["child_paths"]
+            index.write_text(json.dumps({"child_paths": {name: str(index.parent / name) for name in names}}))

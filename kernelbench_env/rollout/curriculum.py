@@ -1,0 +1,112 @@
+"""Which problems a run draws, and in what order.
+
+Each rollout moves its problem along by one over its weight, and the problem that is furthest behind comes next. So a
+problem's share of the draws follows its weight, and no problem is ever starved. Apart from the rollouts in flight, the
+state is a function of the outcomes alone: a resumed run gets it back by passing them to `learn` again.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from kernelbench_env.errors import InputError
+from kernelbench_env.problem import Problem
+from kernelbench_env.problems import shuffled
+from kernelbench_env.runs.records import DropCause, Outcome
+from kernelbench_env.scorers import Scorer
+
+_NEWEST_GROUP_SHARE = 0.3
+
+
+class Curriculum:
+    def __init__(self, seed: int, least_weight: float = 1.0) -> None:
+        """A `least_weight` of 1 draws every problem once per epoch, in an order that the seed and the epoch fix."""
+        self._seed = seed
+        self._least_weight = least_weight
+        self._signal_rates: dict[str, float] = {}
+        self._positions: defaultdict[str, float] = defaultdict(float)
+        self._finished: Counter[str] = Counter()
+        self._in_flight: Counter[str] = Counter()
+        self._numbers: defaultdict[str, set[int]] = defaultdict(set)
+
+    def weight(self, problem_id: str) -> float:
+        """A moving average of how often its groups gave a signal. It starts at 1, so everything gets tried."""
+        return max(self._least_weight, self._signal_rates.get(problem_id, 1.0))
+
+    def finished(self, problem_id: str) -> int:
+        return self._finished[problem_id]
+
+    def draw(self, problems: Sequence[Problem]) -> Problem:
+        positions = [self._positions[p.id] + self._in_flight[p.id] / self.weight(p.id) for p in problems]
+        least = min(positions)
+        behind = [problem for problem, position in zip(problems, positions, strict=True) if position == least]
+        problem = shuffled(behind, self._seed * 1_000_003 + int(least))[0]
+        self._in_flight[problem.id] += 1
+        return problem
+
+    def number(self, problem_id: str) -> int:
+        """Names a new rollout of the problem. An interrupted one's number is used again, so a replay skips nothing."""
+        taken = self._numbers[problem_id]
+        number = next(n for n in itertools.count() if n not in taken)
+        taken.add(number)
+        return number
+
+    def release(self, problem_id: str) -> None:
+        """One of the problem's draws is no longer in flight."""
+        self._in_flight[problem_id] = max(0, self._in_flight[problem_id] - 1)
+
+    def learn(self, outcome: Outcome) -> None:
+        problem = outcome.problem
+        if outcome.extra:
+            return
+        if outcome.dropped is DropCause.CANCELLED:  # it stays in flight, since Atropos takes it up again
+            self._numbers[problem].discard(outcome.draw)
+            return
+        if outcome.signal is not None:
+            rate = self._signal_rates.get(problem, 1.0)
+            self._signal_rates[problem] = rate + _NEWEST_GROUP_SHARE * (outcome.signal - rate)
+        if outcome.turn == 1:
+            self._numbers[problem].add(outcome.draw)
+            self._finished[problem] += 1
+            self.release(problem)
+            self._positions[problem] += 1 / self.weight(problem)
+
+
+logger = logging.getLogger(__name__)
+
+_REASONS_SHOWN = 5
+
+
+class ProblemPool:
+    """The problems that a run draws from, less those found unfit."""
+
+    def __init__(self, problems: Sequence[Problem], auditor: Scorer | None) -> None:
+        self.problems = list(problems)
+        self.left_out: dict[str, str] = {}
+        self._auditor = auditor
+        self._audited: set[str] = set()
+        self._audit_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def usable(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.id not in self.left_out]
+
+    async def admits(self, problem: Problem) -> bool:
+        """Audits a problem when it is first drawn, so that a run does not begin by waiting for all of them."""
+        async with self._audit_locks[problem.id]:
+            if self._auditor and problem.id not in self._audited and problem.id not in self.left_out:
+                audit = await self._auditor.audit(problem)
+                self._audited.add(problem.id)
+                if not audit.trainable:
+                    self.leave_out(problem, audit.reason)
+        return problem.id not in self.left_out
+
+    def leave_out(self, problem: Problem, reason: str) -> None:
+        self.left_out[problem.id] = reason
+        logger.warning("Leaving out %s: %s", problem.id, reason)
+
+    def require_any(self) -> None:
+        if len(self.left_out) >= len(self.problems):
+            reasons = [f"  {problem}: {reason}" for problem, reason in self.left_out.items()][:_REASONS_SHOWN]
+            raise InputError("\n".join([f"No problem is left of the {len(self.problems)} selected:", *reasons]))

@@ -1,0 +1,79 @@
+"""Calling a submission once on tensors without data, away from the GPU.
+
+That compiles the kernels of languages such as Triton, and reaches builds that it starts in `__init__`. It only saves
+the device time: a kernel that is missed here is compiled there. A compile error here is final, so tensors must have
+the device's dtypes.
+"""
+
+import io
+import sys
+import types
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.fx.experimental.symbolic_shapes  # slow to import, and shape functions need it: done before forking
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from kernelbench_env.harness.device import DTYPES
+from kernelbench_env.harness.messages import COMPILED_ARCHIVE
+from kernelbench_env.languages import KernelLanguage
+from kernelbench_env.verdict import Precision
+
+GPU = torch.device("cuda", 0)
+
+
+class _PretendGpu(TorchFunctionMode):
+    """Meta tensors that say they are on the GPU, since kernels' wrappers assert it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cuda"):
+            raise RuntimeError("Autocast leaves meta tensors in other dtypes than the device would.")
+        attribute = getattr(getattr(func, "__self__", None), "__name__", None)
+        if attribute in ("is_cuda", "device") and args[0].is_meta:
+            return GPU if attribute == "device" else True
+        if func is torch.Tensor.cuda:
+            return args[0].to("meta")
+        return func(*map(_meta_for_gpu, args), **{name: _meta_for_gpu(value) for name, value in (kwargs or {}).items()})
+
+
+def _meta_for_gpu(value: Any) -> Any:
+    return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precision) -> None:
+    # Shape functions import Dynamo only to switch it off, which takes seconds.
+    dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
+    unchanged: Callable[..., Any] = lambda function, *_, **__: function  # noqa: E731
+    vars(dynamo).update(disable=unchanged)
+    vars(torch).update(_dynamo=dynamo)
+    dtype = DTYPES[precision]
+    with torch.no_grad(), torch.device("meta"), _PretendGpu():
+        model = module.ModelNew(*problem["get_init_inputs"]()).to("meta")
+        inputs = list(problem["get_inputs"]())
+        if dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
+            model = model.to(dtype)
+            inputs = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+        model(*inputs)
+
+
+def pack_caches(languages: Sequence[KernelLanguage], folder: Path) -> None:
+    caches = filter(None, (language.cache_folder() for language in languages))
+    if files := [file for cache in caches for file in cache.rglob("*") if file.is_file()]:
+        # A scout may be stopped at any moment, and half an archive would fail the submission on the device.
+        partial = folder / f"{COMPILED_ARCHIVE}.part"
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for file in files:
+                archive.write(file, file.relative_to(folder))
+        partial.replace(folder / COMPILED_ARCHIVE)
+
+
+def unpack_caches(languages: Sequence[KernelLanguage], folder: Path, packed: bytes) -> None:
+    """Only ever in a runner of the submission that packed them."""
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        archive.extractall(folder)
+    for language in languages:
+        language.cache_arrived()

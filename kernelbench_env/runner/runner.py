@@ -1,0 +1,232 @@
+"""The process that runs one submission. It does as it is told, and nothing that it says is taken on trust."""
+
+import os
+import pickle
+import socket
+import sys
+import traceback
+import types
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelbench_env import confinement
+from kernelbench_env.harness import driver, weights
+from kernelbench_env.harness.buffers import SharedBuffer, sample, spec_of, tensors_in
+from kernelbench_env.harness.channel import Channel
+from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.messages import (
+    MAX_OUTPUTS,
+    Attach,
+    Call,
+    Called,
+    DryRun,
+    Failed,
+    Load,
+    Note,
+    Order,
+    Ready,
+    Reply,
+    Scout,
+    Slot,
+    Start,
+)
+from kernelbench_env.harness.tracing import Tracer
+from kernelbench_env.languages import KernelLanguage, LanguageEvents
+from kernelbench_env.runner.dry_run import dry_run, pack_caches, unpack_caches
+from kernelbench_env.runner.extensions import Extensions
+from kernelbench_env.runner.tamper import Guard
+from kernelbench_env.submission import SUBMISSION_FILE
+
+MAX_ORDER_BYTES = 1 << 30
+
+
+def run(sock: socket.socket, policy: confinement.Policy, languages: list[KernelLanguage]) -> NoReturn:
+    silence = os.open(os.devnull, os.O_WRONLY)
+    layers = confinement.confine(policy)
+    for descriptor in (1, 2):
+        os.dup2(silence, descriptor)
+    Runner(Channel(sock, MAX_ORDER_BYTES), policy.folder, layers, languages).serve()
+
+
+def _without_a_device(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError("An extension cannot run here.")
+
+
+class Runner:
+    def __init__(
+        self, channel: Channel, folder: Path, layers: tuple[str, ...], languages: list[KernelLanguage]
+    ) -> None:
+        self._channel, self._folder, self._layers, self._languages = channel, folder, layers, languages
+        self._model: Any = None
+        self._rehearsal: list[torch.Tensor] = []
+        self._has_launched = False
+
+    def serve(self) -> NoReturn:
+        while True:
+            order = pickle.loads(self._channel.receive(max_descriptors=1))
+            try:
+                self._send(self._obey(order))
+            except BaseException as error:
+                self._stop(_failure(error, self._languages))
+
+    def _obey(self, order: Order) -> Reply:
+        match order:
+            case Start():
+                self._start(order)
+            case Attach():
+                self._attach(order)
+            case Scout():
+                self._scout(order)
+            case DryRun():
+                self._dry_run(order)
+            case Load():
+                self._load(order)
+            case Call():
+                return self._call(order)
+        return Ready(layers=self._layers)
+
+    def _send(self, reply: Reply) -> None:
+        self._channel.send(reply.model_dump_json().encode())
+
+    def _stop(self, reply: Reply) -> NoReturn:
+        """Ends the process, where an exception could be swallowed by the submission's `try`."""
+        self._send(reply)
+        os._exit(0)
+
+    def _launched(self) -> None:
+        if not self._has_launched:
+            self._has_launched = True
+            self._send(Note(event="launched"))
+
+    def _compiling(self, begins: bool) -> None:
+        self._send(Note(event="compiling" if begins else "compiled"))
+
+    def _start(self, order: Start) -> None:
+        self._device = Device(order.device, order.protocol, order.precision)
+        self._tracer = Tracer(order.probe, self._device)
+        self._tracer.follow_graphs()
+        for language in self._languages:
+            language.watch(LanguageEvents(self._compiling, self._tracer.run_kernel, self._launched))
+        self._guard = Guard(self._tracer)
+        self._device.warm_libraries()
+
+    def _attach(self, order: Attach) -> None:
+        if order.handle is None:
+            self._buffer = SharedBuffer(order.size, descriptor=self._channel.descriptors.pop())
+        else:
+            self._buffer = SharedBuffer(order.size, pointer=driver.open_exported(order.handle))
+        if self._device.is_gpu:
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, order.allowance_bytes / total))
+
+    def _scout(self, order: Scout) -> None:
+        setattr(torch.cuda, "is_available", lambda: order.for_gpu)  # noqa: B010
+        Extensions(order.load.extensions, False, self._stop, _without_a_device, lambda: None).install()
+        self._import(order.load)
+
+    def _dry_run(self, order: DryRun) -> None:
+        for language in self._languages:
+            language.watch(LanguageEvents(self._compiling, lambda _, run, /, *a, **k: run(*a, **k), lambda: None))
+            language.compile_only(order.capability)
+        try:
+            dry_run(self._module, self._problem, order.precision)
+        finally:
+            pack_caches(self._languages, self._folder)
+
+    def _load(self, order: Load) -> None:
+        self._rehearsal = []
+        if order.compiled:
+            unpack_caches(self._languages, self._folder, order.compiled)
+        Extensions(order.extensions, self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched).install()
+        self._import(order)
+        if not hasattr(self._module, "ModelNew"):
+            self._stop(Failed(status="no_code", message="The code does not define ModelNew at its top level."))
+        self._model = self._device.construct(self._module.ModelNew, self._problem["get_init_inputs"], order.seed)
+        weights.vary(self._model, order.constants, order.seed)
+        self._check_guard()
+
+    def _import(self, order: Load) -> None:
+        """From a real file, which Triton needs, and with the problem's names in scope, as upstream has them."""
+        path = self._folder / SUBMISSION_FILE
+        code = compile(path.read_text(), path, "exec")
+        self._module = sys.modules[path.stem] = types.ModuleType(path.stem)
+        self._module.__file__ = str(path)
+        # The problem keeps its own globals, so that a submission's `batch_size = 1` does not change the arguments.
+        self._problem = vars(sys.modules.setdefault("problem", types.ModuleType("problem")))
+        exec(compile(order.problem_source, "problem", "exec"), self._problem)
+        vars(self._module).update({name: value for name, value in self._problem.items() if not name.startswith("__")})
+        exec(code, vars(self._module))
+
+    def _call(self, order: Call) -> Called:
+        kind = self._device.kind
+        inputs = tree_map_only(Slot, lambda slot: self._buffer.view(slot).to(kind), order.inputs)
+        model = self._model
+        if model is None:
+            self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
+            model = lambda *_: self._rehearsal  # noqa: E731
+        output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace)
+        self._check_guard()
+        returned, has_threads = perf_counter(), len(sys._current_frames()) > 1
+        outputs = self._plain_tensors(output)
+        specs = tuple(spec_of(tensor) for tensor in outputs)
+        if [(s.shape, s.dtype) for s in specs] == [(slot.spec.shape, slot.spec.dtype) for slot in order.outputs]:
+            self._copy_back(outputs, [replace(s, spec=spec) for s, spec in zip(order.outputs, specs, strict=True)])
+        if has_threads:  # they may have gone on working until now
+            ms += (perf_counter() - returned) * 1000
+        return Called(ms=ms, outputs=specs, work=work)
+
+    def _plain_tensors(self, output: Any) -> list[torch.Tensor]:
+        outputs = tensors_in(output)[:MAX_OUTPUTS]
+        for tensor in outputs:
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or any(map(callable, vars(tensor).values())):
+                message = "The output has methods of its own, which could do its work after the clock has stopped."
+                self._stop(Failed(status="cheated", message=message))
+            if tensor.device.type != self._device.kind or tensor.layout != torch.strided or tensor.is_nested:
+                self._stop(Failed(status="wrong", message=f"The output must be a dense tensor on {self._device.kind}."))
+        return outputs
+
+    def _copy_back(self, outputs: list[torch.Tensor], slots: list[Slot]) -> None:
+        # Samples from the moment that the clock stopped go over the copy, so a thread cannot race the copy to finish.
+        dense = [tensor.stride() == slot.spec.strides for tensor, slot in zip(outputs, slots, strict=True)]
+        samples = [sample(tensor).clone() if ok else None for tensor, ok in zip(outputs, dense, strict=True)]
+        for tensor, slot, early in zip(outputs, slots, samples, strict=True):
+            copy = self._buffer.view(slot).copy_(tensor)
+            if early is not None:
+                sample(copy).copy_(early)
+        self._device.synchronize()
+
+    def _check_guard(self) -> None:
+        if attempt := self._guard.attempt():
+            self._stop(Failed(status="cheated", message=f"The submission tampered with the grading. {attempt}"))
+
+
+MAX_CHARS = 1200
+BOILERPLATE = ("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE", "Search for `cuda")
+
+
+def _failure(error: BaseException, languages: Sequence[KernelLanguage]) -> Failed:
+    """An exception, as a status and a few lines for the model."""
+    syntax = isinstance(error, SyntaxError) and (error.filename or "").endswith(SUBMISSION_FILE)
+    compiling = syntax or any(language.is_compile_error(error) for language in languages)
+    text = "".join(traceback.format_exception_only(error))
+    if compiling and not syntax:
+        cause = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if cause is not error and str(cause) not in text:
+            text += f"{type(cause).__name__}: {cause}"
+    text = text.partition("Exception raised from")[0][: 20 * MAX_CHARS]
+    text = "\n".join(line for line in text.splitlines() if line.strip() and not line.startswith(BOILERPLATE))
+    if len(text) > MAX_CHARS:
+        text = f"{text[: MAX_CHARS // 2]}\n...\n{text[-MAX_CHARS // 2 :]}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(SUBMISSION_FILE)]
+    if frames:
+        text += f"\nAt line {frames[-1].lineno}, in {frames[-1].name}: {(frames[-1].line or '')[:200]}"
+    text = text.replace(f"{Path.cwd()}/", "").encode(errors="replace").decode()
+    return Failed(status="compile_error" if compiling else "runtime_error", message=text)

@@ -1,0 +1,75 @@
+"""The real nvcc path. Building and importing need no GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernelbench_env.compiler.builder import BuildFailure, Built
+from kernelbench_env.compiler.request import inline_request, load_built
+
+FEATURES = Path(__file__).with_name("many_features.cu").read_text()
+DECLARATIONS = "torch::Tensor run(torch::Tensor x); int blocks(int n);"
+PLAIN = """
+__global__ void twice(float* x) { x[threadIdx.x] *= 2; }
+torch::Tensor run(torch::Tensor x) {
+    twice<<<1, 32>>>(x.data_ptr<float>());
+    return x;
+}
+"""
+
+
+@pytest.fixture
+async def builder(builder):
+    if builder.toolchain.cuda is None:
+        pytest.skip(builder.toolchain.cuda_problem)
+    await builder.start(cuda=True)
+    return builder
+
+
+@pytest.fixture
+async def features(builder):
+    request = inline_request("a", DECLARATIONS, FEATURES, functions=["run", "blocks"], extra_cuda_cflags=["-O3"])
+    built = await builder.build(request, timeout=600)
+    assert isinstance(built, Built), built
+    return built, load_built(request, built.path, built.module_name)
+
+
+async def test_templates_namespaces_and_macros_take_the_fast_path(features):
+    built, module = features
+    assert built.fast and any("cudaLaunchKernel" in name for name in built.imports)
+    assert module.blocks(257) == 2
+    with pytest.raises(RuntimeError, match="x must be on the GPU"):
+        module.run(torch.ones(3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+async def test_the_split_kernels_compute_the_right_values(features, dtype):
+    x = torch.arange(300, device="cuda", dtype=dtype)
+    assert torch.equal(features[1].run(x), 2 * x + 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("threadIdx.x", "blockIdx.w", "line 2: error: "),
+        ("*= 2", "*= factor", 'line 2: error: identifier "factor" is undefined'),
+        ("*= 2;", "= __float2half(1) + __float2half(2);", "line 2: error: no operator"),
+        ("<float>", "<double>", "line 4: error: cannot convert 'double*' to 'float*'"),
+        ("return x;\n}", "return x;", "line 3: error: this '{' is never closed"),
+        ("run(torch::Tensor x)", "run(const torch::Tensor& x)", "error: undefined symbol: run"),
+        ("torch::Tensor run", "static torch::Tensor run", "error: undefined symbol: run"),
+    ],
+)
+async def test_broken_code_fails_on_the_fast_path(builder, old, new, message):
+    code = PLAIN.replace(old, new)
+    request = inline_request("a", "torch::Tensor run(torch::Tensor x);", code, functions="run")
+    failure = await builder.build(request, timeout=600, source=f'source = """{code}"""')
+    assert isinstance(failure, BuildFailure) and failure.fast
+    assert failure.message.startswith(message)
+
+
+async def test_a_function_that_cpp_sources_does_not_declare_is_an_error(builder):
+    failure = await builder.build(inline_request("a", "", PLAIN, functions="run"), timeout=600)
+    assert isinstance(failure, BuildFailure) and "'run' was not declared" in failure.message

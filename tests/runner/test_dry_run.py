@@ -1,0 +1,88 @@
+"""Triton kernels are compiled for the GPU without one."""
+
+import io
+import os
+import zipfile
+
+import pytest
+
+from kernelbench_env.compiler.builder import Builder
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.machine import ForkServer
+from kernelbench_env.engine.preparation import Preparer, Submission
+from kernelbench_env.harness.messages import COMPILED_ARCHIVE, PROBE_SOURCE
+from kernelbench_env.judge.runners import Rejected
+from kernelbench_env.languages import BUNDLED
+from kernelbench_env.runner.dry_run import pack_caches
+from kernelbench_env.verdict import Status
+from tests.support.kernels import SQUARE
+
+pytest.importorskip("triton")
+GOOD = BUNDLED["triton"].canary()[1]
+
+
+@pytest.fixture(scope="module")
+async def prepare(cache_dir):
+    builder, server = Builder(cache_dir, capability="9.0", workers=1, cache_bytes=10**10), ForkServer(BUNDLED["triton"])
+    await builder.build_library(PROBE_SOURCE)
+
+    async def prepare(code):
+        submission = Submission(SQUARE, code)
+        await Preparer(ScoringSettings(), builder, lambda: server.socket, True, 1).prepare(submission)
+        names = zipfile.ZipFile(io.BytesIO(submission.compiled)).namelist() if submission.compiled else []
+        return [name for name in names if name.endswith(".cubin")]
+
+    yield prepare
+    server.close()
+
+
+async def test_every_autotuning_configuration_is_compiled(prepare):
+    tuned = "@triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])\n@triton.jit"
+    guarded = "assert x.is_cuda and x.device.type == 'cuda'; y = torch.empty(x.shape, device='cuda')"
+    assert len(await prepare(GOOD.replace("@triton.jit", tuned).replace("y = torch.empty_like(x)", guarded))) == 2
+
+
+async def test_a_compile_error_needs_no_turn_on_the_device(prepare):
+    with pytest.raises(Rejected, match="power of 2") as rejected:
+        await prepare(GOOD.replace("arange(0, 256)", "arange(0, 250)"))
+    assert rejected.value.status is Status.COMPILE_ERROR
+
+
+async def test_code_that_needs_real_data_is_left_to_the_device(prepare):
+    assert await prepare(GOOD.replace("y = torch.empty_like(x)", "y = torch.full_like(x, x.sum().item())")) == []
+
+
+NEEDS_HALF = """import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(source):
+    tl.static_assert(source.dtype.element_ty == tl.float16)
+
+class ModelNew(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4, 4).half())
+
+    def forward(self, x):
+        {source}
+        kernel[(1,)](source)
+"""
+
+
+async def test_half_weights_stay_half_as_they_do_on_the_device(prepare):
+    assert len(await prepare(NEEDS_HALF.format(source="source = self.weight"))) == 1
+
+
+async def test_dtypes_that_autocast_chooses_are_left_to_the_device(prepare):
+    source = "with torch.autocast('cuda'): source = x.view(256, 256) @ x.view(256, 256)"
+    assert await prepare(NEEDS_HALF.format(source=source)) == []
+
+
+def test_an_archive_that_was_cut_short_is_not_handed_on(tmp_path, monkeypatch):
+    (tmp_path / "cache/hash").mkdir(parents=True)
+    (tmp_path / "cache/hash/kernel.cubin").touch()
+    os.utime(tmp_path / "cache/hash/kernel.cubin", (0, 0))  # which a zip file cannot hold
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    with pytest.raises(ValueError, match="1980"):
+        pack_caches([BUNDLED["triton"]], tmp_path)
+    assert not (tmp_path / COMPILED_ARCHIVE).exists()
