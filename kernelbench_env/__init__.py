@@ -13,7 +13,7 @@ _API = {
     "open_grader": "integrations.grader",
     "Grader": "integrations.grader",
     "Grade": "integrations.grader",
-    "BlockingGrader": "integrations.blocking",
+    "BlockingGrader": "integrations.grader",
     "next_conversation": "rollout.prompts",
     "RewardContext": "rewards",
     "KernelLanguage": "languages",

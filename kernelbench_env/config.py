@@ -5,16 +5,17 @@ import os
 import re
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
 from kernelbench_env.verdict import Baseline, Language, Precision, Protocol
 
 LANGUAGE_ENTRY_POINTS = "kernelbench_env.languages"
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class ScoringSettings(BaseModel):
@@ -23,7 +24,7 @@ class ScoringSettings(BaseModel):
     scorer: str = Field(
         "local", description="Where submissions are scored: `local`, `modal`, `ray`, or the URL of a `scorer` service."
     )
-    language: str | None = Field(
+    language: Annotated[str | None, ANY_CASE] = Field(
         None, description="The language that prompts ask for. By default `cuda` on a GPU and `cpp` on the CPU."
     )
     devices: str = Field(
@@ -42,9 +43,13 @@ class ScoringSettings(BaseModel):
         description="For `modal` and `ray`: the most devices to score on. "
         "By default the deployed limit, or all that are free.",
     )
-    protocol: Protocol = Field("strict", description="`strict`, or `kernelbench` for upstream's rules.")
-    precision: Precision = Field("tf32", description="The number format of the reference, and so of the tolerance.")
-    baseline: Baseline = Field(
+    protocol: Annotated[Protocol, ANY_CASE] = Field(
+        "strict", description="`strict`, or `kernelbench` for KernelBench's own rules."
+    )
+    precision: Annotated[Precision, ANY_CASE] = Field(
+        "tf32", description="The number format of the reference, and so of the tolerance."
+    )
+    baseline: Annotated[Baseline, ANY_CASE] = Field(
         "eager", description="What a kernel is timed against: `eager`, `compile`, or the `fastest` of the two."
     )
     run_timeout: float = Field(
@@ -74,11 +79,6 @@ class ScoringSettings(BaseModel):
             if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"[\s?#]", text):
                 return text.rstrip("/")
         raise ValueError("expected local, modal, ray, or a URL such as http://localhost:8400, without a query")
-
-    @field_validator("language", "protocol", "precision", "baseline", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("language")
     @classmethod

@@ -1,11 +1,12 @@
-"""Finds the files that ship with the package, and opens the paths that users supply."""
+"""Files: finding those that ship with the package, reading those that users supply, and writing whole ones."""
 
 import io
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, TextIO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -78,3 +79,26 @@ def require_writable(key: str, path: Path, *, folder: bool = True) -> None:
         raise HostError(f"Cannot write {path} ({key}): {nearest} is {'not ' if needs_folder else ''}a folder.")
     if not os.access(nearest, os.W_OK | (os.X_OK if needs_folder else 0)):
         raise HostError(f"Cannot write {path} ({key}): {nearest} is not writable.")
+
+
+@contextmanager
+def writing(path: Path, advice: str = "") -> Iterator[None]:
+    """Makes the file's folder, and turns the system's errors into a HostError that ends with `advice`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise HostError(f"Cannot write {path}: {error.strerror}{advice and '. '}{advice}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """A draft that takes the file's place if the block ends well."""
+    draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
+    try:
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

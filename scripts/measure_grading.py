@@ -1,4 +1,4 @@
-"""The error rates in docs/grading.md. Prints one JSON line per problem, then a summary.
+"""The error rates in docs/measurements.md. Prints one JSON line per problem, then a summary.
 
 problems  audits each problem; on the trainable ones, puts right and trivial answers through the comparison
 harness   times the reference, and the reference called twice, as if they were submissions
@@ -20,7 +20,7 @@ from solutions import read_solutions
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.buffers import tensors_in
-from kernelbench_env.judge import audit, calibration, own_work
+from kernelbench_env.judge import audit, checker, own_work
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import all_finite
 from kernelbench_env.judge.jobs import Job
@@ -48,7 +48,7 @@ def misjudged(bench: Bench) -> list[str]:
             answers = audit.trivial_answers(case, other)
             unrejected = {name for name, a in answers if name in unrejected and not bench.checker.mismatch(a, case)}
         del other
-        for name, compute in (("fp32", calibration.in_true_fp32), ("tf32", lambda r, values: r.model(*values))):
+        for name, compute in (("fp32", checker.in_true_fp32), ("tf32", lambda r, values: r.model(*values))):
             case.inputs = []
             case.inputs = reference.draw(distribution, case.input_seed)  # calibration has jittered them
             with reference.rewound(case) as values:

@@ -1,4 +1,4 @@
-"""The scorer under load, for docs/performance.md.
+"""The scorer under load, for docs/measurements.md.
 
 gpu   the wait for a verdict on a new Triton ReLU; then the largest problems interleaved, with a hoarder among them
 soak  many submissions on the CPU device, a tenth of them crashing or hanging, while watching the process tree

@@ -29,7 +29,7 @@ def test_each_problem_has_four_different_solutions(language):
 
 
 def test_an_unknown_language_is_refused():
-    with pytest.raises(InputError, match="only in cuda, triton, cpp"):
+    with pytest.raises(InputError, match="only in cpp, cuda, triton"):
         example_answers("rust")
 
 

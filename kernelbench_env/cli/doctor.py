@@ -48,7 +48,7 @@ async def _describe_host(settings: ScoringSettings) -> None:
     builder = Builder(settings.cache_dir, capability=capability, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
     try:
         await builder.build_library(PROBE_SOURCE)
-    except KernelBenchEnvError as error:
+    except (KernelBenchEnvError, ValueError) as error:  # the latter for a layer of confinement that does not exist
         _line("toolchain", f"FAILED. {error}")
         return
     finally:

@@ -4,15 +4,24 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernelbench_env.compiler import blame, diagnostics, flags, preludes
-from kernelbench_env.compiler.bindings import with_light_binding
-from kernelbench_env.compiler.cpp_text import DIRECTIVE, NotUnderstood, defined_macros, edited, includes, masked, words
+from kernelbench_env.compiler import blame, diagnostics, flags
+from kernelbench_env.compiler.cpp_text import (
+    DIRECTIVE,
+    Edit,
+    NotUnderstood,
+    closing,
+    defined_macros,
+    edited,
+    includes,
+    masked,
+    words,
+)
 from kernelbench_env.compiler.diagnostics import Diagnostic
 from kernelbench_env.compiler.flags import HostFlags
 from kernelbench_env.compiler.outline import Unbalanced
-from kernelbench_env.compiler.prebuilt import Prebuilt, Weight
+from kernelbench_env.compiler.prebuilt import NATIVE, Prebuilt, Vocabulary, Weight
 from kernelbench_env.compiler.request import CUDA, MAIN, BuildRequest
-from kernelbench_env.compiler.split import Halves, split
+from kernelbench_env.compiler.split import TORCH_WORD, Halves, split
 from kernelbench_env.compiler.toolchain import Toolchain
 from kernelbench_env.compiler.workshop import Workshop, undefined_symbols
 
@@ -116,7 +125,7 @@ class FastBuild:
 
     def _host_half(self, halves: Halves) -> None:
         code = masked(halves.host)
-        prelude = preludes.for_host(halves.host)
+        prelude = _host_prelude(halves.host)
         has_everything = any(match["header"] in _WHOLE_OF_TORCH for match in includes(halves.host))
         if not has_everything and re.search(r"\bPy[A-Z_]|PYBIND11|\bpy::|parallel_|_num_threads", code):
             raise NotUnderstood("the .cu file may lack a header")
@@ -157,7 +166,7 @@ class FastBuild:
 
     def _device_half(self, halves: Halves) -> None:
         text = halves.device + "\n" + (self._instantiations(halves) if halves.has_templates else "")
-        prelude = preludes.for_device(text, self._vocabulary)
+        prelude = _device_prelude(text, self._vocabulary)
         self._shop.write("device.cu", f'{prelude}#line 1 "{CUDA}"\n{text}')
         command = [self._toolchain.nvcc, self._name, *self._plan.nvcc_flags, "-c", "device.cu", "-o", "device.o"]
         if tuple(map(int, (self._toolchain.nvcc_version or "0").split("."))) >= (12, 8):
@@ -192,3 +201,77 @@ class FastBuild:
                 for s in missing
             ):
                 raise NotUnderstood("the halves do not link up")
+
+
+_HALF = r"\bhalf2?\b|__half|2half|bfloat16"
+_HALF_HEADERS = ("cuda_fp16.h", "cuda_bf16.h")
+# Each costs nvcc time, so a kernel gets it only if it mentions something of the kind.
+_DEVICE_HEADERS = {
+    _HALF: _HALF_HEADERS,
+    r"\bstd\b": ("algorithm", "limits", "type_traits", "utility"),
+    r"\bCU[a-z_]|\bCUDA_VERSION\b": ("cuda.h",),
+    r"\b(?:Half|BFloat16)\b": ("c10/util/Half.h", "c10/util/BFloat16.h"),
+    r"\bC10_(?!CUDA_)|\bCUDA_KERNEL_ASSERT\b": ("c10/macros/Macros.h",),
+    r"TensorAccessor": ("ATen/core/TensorAccessor.h",),
+    r"\bacc_type\b": ("ATen/AccumulateType.h",),
+}
+_NAMESPACES = "namespace c10 {} namespace at { using namespace c10; } namespace torch { using namespace at; }\n"
+
+
+def _host_prelude(text: str) -> str:
+    """Each half of a split .cu file needs what torch's headers and nvcc would have declared."""
+    return NATIVE["host.h"] + (_including(_HALF_HEADERS) if re.search(_HALF, masked(text)) else "")
+
+
+def _device_prelude(text: str, vocabulary: Vocabulary) -> str:
+    code = masked(text)
+    visible = DIRECTIVE.sub("", code)
+    used = words(visible)
+    for directive in DIRECTIVE.finditer(code):
+        # A macro that only the host code uses, such as CHECK_INPUT, may mention anything.
+        defines = defined_macros(directive[0])
+        for_host_only = defines and not defines & used and TORCH_WORD.search(directive[0])
+        if directive["word"] != "include" and not for_host_only:
+            visible += f"\n{directive[0]}"
+    for name in (words(visible) & vocabulary.beyond_device) - defined_macros(code):
+        if not name.startswith(("C10_", "CUDA_KERNEL_ASSERT")):
+            raise NotUnderstood(f"a kernel uses the macro {name}")
+    headers = "".join(_including(names) for pattern, names in _DEVICE_HEADERS.items() if re.search(pattern, visible))
+    return NATIVE["device.h"] + headers + (_NAMESPACES if re.search(r"\b(?:at|torch)::", visible) else "")
+
+
+def _including(headers: tuple[str, ...]) -> str:
+    return "".join(f"#include <{header}>\n" for header in headers)
+
+
+_MODULE = re.compile(r"\bPYBIND11_MODULE\s*\(\s*(?P<name>\w+)\s*,\s*(?P<variable>\w+)\s*\)\s*\{")
+_DEFINITION = re.compile(
+    r"""\s*(?P<variable>\w+)\.def\s*\(\s*(?P<name>"[ ]+")\s*,\s*
+        (?:torch::wrap_pybind_function\((?P<wrapped>[\w:]+)\)|(?P<plain>&?\s*[\w:]+))\s*
+        (?:,\s*(?P<doc>"[ ]*")\s*)?\)\s*;""",
+    re.VERBOSE,
+)
+
+
+def with_light_binding(text: str, module_name: str) -> str:
+    """Returns `text` unchanged unless its module does nothing but define functions, each under its own name."""
+    code = masked(text)
+    module = _MODULE.search(code)
+    if module is None:
+        return text
+    name = module_name if module["name"] == "TORCH_EXTENSION_NAME" else module["name"]
+    opening = f'extern "C" PyObject* PyInit_{name}() {{ const kbe_binding::Function kbe_functions[] = {{'
+    edits: list[Edit] = [(module.start(), module.end(), opening)]
+    names, position = [], module.end()
+    while (found := _DEFINITION.match(code, position)) and found["variable"] == module["variable"]:
+        names.append(text[found.start("name") : found.end("name")])
+        doc = text[found.start("doc") : found.end("doc")] if found["doc"] else '""'
+        target, torch_errors = found["wrapped"] or found["plain"], "true" if found["wrapped"] else "false"
+        binding = f"kbe_binding::bind({target}, {names[-1]}, {doc}, {torch_errors}),"
+        edits.append((found.start("variable"), found.end(), binding))
+        position = found.end()
+    if not names or len(set(names)) < len(names) or not code[position:].lstrip().startswith("}"):
+        return text
+    end = closing(code, module.end() - 1)
+    edits.append((end - 1, end, f'}}; return kbe_binding::make_module("{name}", kbe_functions, {len(names)}); }}'))
+    return edited(text, edits)

@@ -1,17 +1,21 @@
 """One build from start to finish: the cache, the fast path, then the stock build. Blocks, so it runs in a thread."""
 
 import hashlib
+import json
 import logging
+import re
 from pathlib import Path
+from typing import Any
 
-from kernelbench_env.compiler import stock
+from kernelbench_env.compiler import diagnostics
 from kernelbench_env.compiler.cache import BuildCache, Entry, made_once
 from kernelbench_env.compiler.cpp_text import NotUnderstood
 from kernelbench_env.compiler.diagnostics import Diagnostic
 from kernelbench_env.compiler.fast import CompileError, FastBuild
 from kernelbench_env.compiler.prebuilt import RECIPE, Prebuilt
 from kernelbench_env.compiler.request import BuildRequest
-from kernelbench_env.compiler.toolchain import Toolchain
+from kernelbench_env.compiler.toolchain import Toolchain, driver_command
+from kernelbench_env.compiler.torch_driver import STARTED
 from kernelbench_env.compiler.workshop import BuildJob, Workshop, functions_among, undefined_symbols
 from kernelbench_env.errors import HostError
 
@@ -48,7 +52,7 @@ class Pipeline:
                 except (AssertionError, LookupError, RecursionError, ValueError):
                     logger.exception("The fast path broke on %s, which takes the stock build", request.name)
         with self.toolchain.workshop(job) as shop:
-            return self._store(shop, request, stock.build(shop, request), fast=False)
+            return self._store(shop, request, stock_build(shop, request), fast=False)
 
     def build_library(self, job: BuildJob, source: str) -> Path:
         commands = self.toolchain.cpp
@@ -91,3 +95,46 @@ def _unusable(request: BuildRequest, imports: list[str] | None) -> tuple[Diagnos
         )
         for name in functions_among(imports, [name for name, _ in request.functions or ()])
     )
+
+
+_TOOLKIT_LIBRARY = re.compile(r"cannot find -l(c10|c10_cuda|torch|torch_cpu|torch_cuda|torch_python|cudart)\b(?![.-])")
+
+
+def stock_build(shop: Workshop, request: BuildRequest) -> tuple[Diagnostic, ...]:
+    """torch's own `load_inline` or `load`, confined. It decides whatever the fast path cannot.
+
+    Leaves the library in the workshop, under the module's name, or returns the errors.
+    """
+    arguments: dict[str, Any] = {
+        "name": request.module_name,
+        "extra_cflags": request.cflags,
+        "extra_cuda_cflags": request.cuda_cflags,
+        "extra_ldflags": request.ldflags,
+        "extra_include_paths": request.include_paths,
+        "with_cuda": request.with_cuda,
+    }
+    if request.sources:
+        for name, text in request.files().items():
+            shop.write(f"sources/{name}", text)
+        arguments["sources"] = [f"sources/{name}" for name, _ in request.sources]
+    else:
+        arguments |= {
+            "cpp_sources": request.cpp_source,
+            "cuda_sources": request.cuda_source,
+            "functions": None if request.functions is None else dict(request.functions),
+            "with_pytorch_error_handling": request.error_handling,
+            "no_implicit_headers": not request.implicit_headers,
+        }
+    shop.write(
+        "call.json", json.dumps({"function": "load" if request.sources else "load_inline", "arguments": arguments})
+    )
+    result = shop.run(driver_command(shop, "build"))
+    if result.ok:
+        return ()
+    before, started, output = result.output.partition(STARTED)
+    if not started:
+        raise HostError(f"This host cannot start torch's extension builder:\n{before[-1000:]}")
+    # The submission's own flags could hide a library that is there.
+    if not request.ldflags and (missing := re.search(rf"^\S*ld: {_TOOLKIT_LIBRARY.pattern}", output, re.MULTILINE)):
+        raise HostError(f"This host's linker cannot find lib{missing[1]}.")
+    return diagnostics.parse(output, request.files())

@@ -28,7 +28,7 @@ _STAND_INS = {
     "torch/csrc/autograd/variable.h": NATIVE["variable.h"],
 }
 MAX_FLAG_SETS = 6  # precompiled headers for unusual flags; each is hundreds of megabytes
-_UNUSED_SECONDS = 14 * 24 * 3600
+_UNUSED_SECONDS = 14 * 24 * 3600  # another toolchain's headers take about 1.3 GB
 
 
 def _digest(*parts: object) -> str:

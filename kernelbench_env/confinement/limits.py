@@ -17,7 +17,7 @@ def apply(policy: Policy) -> None:
         kind, counter = (resource.RLIMIT_DATA, "VmData") if policy.gpu else (resource.RLIMIT_AS, "VmSize")
         _lower(kind, _mapped_bytes(counter) + policy.memory_bytes)
     with contextlib.suppress(OSError):
-        write_setting("/proc/self/oom_score_adj", "1000")
+        write_setting("/proc/self/oom_score_adj", "1000")  # first in line for the out-of-memory killer
 
 
 def limit_processes(policy: Policy, counted_alone: bool) -> None:

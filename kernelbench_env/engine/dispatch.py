@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import importlib.metadata
 import logging
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Protocol
@@ -19,12 +18,13 @@ from kernelbench_env.harness.messages import NeedsBuild
 from kernelbench_env.judge.jobs import Fault, Job
 from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.problem import Problem
+from kernelbench_env.resources import replacing, writing
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
-ADMITTED_PER_DEVICE = 64
+ADMITTED_PER_DEVICE = 64  # further submissions wait, which holds sampling back
 
 
 class Builds(Protocol):
@@ -135,11 +135,8 @@ class AuditCache:
 
     def put(self, problem: Problem, audit: Audit) -> None:
         path = self._path(problem)
-        draft = path.with_suffix(f".{os.getpid()}")
-        with contextlib.suppress(OSError):  # it can be measured again
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(audit.model_dump_json())
-            draft.replace(path)
+        with contextlib.suppress(HostError), writing(path), replacing(path) as file:  # it can be measured again
+            file.write(audit.model_dump_json())
 
     def _path(self, problem: Problem) -> Path:
         return self._folder / f"{hashlib.sha256(repr((problem.digest, self._context)).encode()).hexdigest()}.json"

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 from kernelbench_env.compiler.builder import Builder, BuildFailure
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.harness.channel import Interrupted
-from kernelbench_env.harness.messages import DryRun, Extension, Load, NeedsBuild, Scout
+from kernelbench_env.harness.messages import DryRun, Extension, Interrupted, Load, NeedsBuild, Scout
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.problem import Problem
 from kernelbench_env.verdict import Status

@@ -9,7 +9,6 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.examples import example_answers
 from kernelbench_env.inference.policy import Completion, Prompt, Sampling
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.resources import read_json_lines
@@ -45,13 +44,6 @@ def read_replay(path: Path, phase: Phase) -> Episodes:
     if not saved:
         raise InputError(f"{path} holds no completions")
     return as_episodes([completion for completion in saved if completion.phase == phase] or saved)
-
-
-def example_episodes(language: str) -> Episodes:
-    """For the quickstart: answers that were written for this package, and not sampled from a model."""
-    return as_episodes(
-        Saved(problem=name, text=text) for name, texts in example_answers(language).items() for text in texts
-    )
 
 
 def as_episodes(saved: Iterable[Saved]) -> Episodes:

@@ -9,8 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.integrations.blocking import BlockingGrader
-from kernelbench_env.integrations.grader import Grade
+from kernelbench_env.integrations.grader import BlockingGrader, Grade
 from kernelbench_env.verdict import Status
 
 

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.integrations.blocking import BlockingGrader
-from kernelbench_env.integrations.grader import Grade
+from kernelbench_env.integrations.grader import BlockingGrader, Grade
 from kernelbench_env.problem import Problem
 from kernelbench_env.verdict import Status
 

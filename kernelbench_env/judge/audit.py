@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from kernelbench_env.harness.buffers import tensors_in
-from kernelbench_env.judge import calibration
+from kernelbench_env.judge import checker
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import Distance, distance
 from kernelbench_env.judge.reference import Case
@@ -37,7 +37,7 @@ def objection(bench: Bench) -> str | None:
         with bench.reference.rewound(case) as values:
             bench.reference.device.seed(case.call_seed + 1)
             reseeded = _errors(tensors_in(bench.reference.model(*values)), case)
-        tolerances = calibration.calibrate(bench.reference, case)
+        tolerances = checker.calibrate(bench.reference, case)
         if not _within(reseeded, tolerances, 1.0):
             return "Its output depends on random numbers, which a kernel cannot draw as torch does."
         least_noise = min(least_noise, max(tolerance.aggregate for tolerance in tolerances))
@@ -45,7 +45,7 @@ def objection(bench: Bench) -> str | None:
         del case
     if not passing:
         return None
-    noisy = least_noise > 100 * calibration.FP32_FLOOR
+    noisy = least_noise > 100 * checker.FP32_FLOOR
     cause = f"rounding noise calls for a tolerance of {least_noise:.2g}" if noisy else "it barely depends on the inputs"
     return f"{REASONS[next(iter(passing))]}: {cause}."
 

@@ -10,7 +10,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.harness.channel import Channel, Interrupted
+from kernelbench_env.harness.messages import Channel, Interrupted
 from kernelbench_env.judge.jobs import (
     MAX_MESSAGE_BYTES,
     SINGLE_THREADED,

@@ -18,16 +18,17 @@ from pydantic import ValidationError
 
 from kernelbench_env import confinement
 from kernelbench_env.errors import HostError
-from kernelbench_env.harness.channel import Channel, OversizedFrame
 from kernelbench_env.harness.messages import (
     COMPILED_ARCHIVE,
     MAX_REPLY_BYTES,
     REPLY,
+    Channel,
     Extension,
     Failed,
     NeedsBuild,
     Note,
     Order,
+    OversizedFrame,
     Ready,
     Reply,
     Start,

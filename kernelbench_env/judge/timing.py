@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-TARGET_ERROR = 0.002
+TARGET_ERROR = 0.002  # as large as the error of one process, so more calls would gain little
 # Where an allocation lands differs between processes, and no number of calls in one process shows that. The more that
 # single calls vary, the more it matters, up to a limit: a submission could vary them on purpose.
 UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER, MOST_FROM_SCATTER = 0.002, 0.15, 0.01
@@ -163,7 +163,7 @@ def _scatter(pairs: Sequence[Pair]) -> float:
 SECONDS = {"cuda": 8.0, "cpu": 0.0}
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
-TARGET_UNCERTAINTY = 0.003
+TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
 
 
 class Stint(NamedTuple):

@@ -23,6 +23,7 @@ from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
 from kernelbench_env.verdict import Status
 
+# A hang frees the device within seconds, while a very slow honest kernel still finishes.
 CALL_SECONDS = 5.0
 CALL_SHARE_OF_TIMEOUT = 1 / 12
 SLOWEST_KERNEL = 300  # times the reference

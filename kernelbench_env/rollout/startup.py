@@ -8,9 +8,10 @@ from pathlib import Path
 
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
+from kernelbench_env.examples import example_answers
 from kernelbench_env.inference.checks import check_logprobs
 from kernelbench_env.inference.policy import Policy, Sampling
-from kernelbench_env.inference.replay import Episodes, Replay, example_episodes, read_replay
+from kernelbench_env.inference.replay import Episodes, Replay, Saved, as_episodes, read_replay
 from kernelbench_env.inference.servers import InferenceServer, ServerPool
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.problem import Problem
@@ -76,7 +77,8 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         train: Sequence[Problem]
         held_out: Sequence[Problem]
         if replay == EXAMPLES:
-            saved = example_episodes(device.language)
+            answers = example_answers(device.language).items()
+            saved = as_episodes(Saved(problem=problem, text=text) for problem, texts in answers for text in texts)
             logger.info("Replaying bundled example answers: no model wrote them in this run. The scoring is real.")
         if replay:
             policy = Replay(saved, tokenizer)

@@ -18,13 +18,13 @@ from torch.utils._pytree import tree_map_only
 from kernelbench_env import confinement
 from kernelbench_env.harness import driver, weights
 from kernelbench_env.harness.buffers import SharedBuffer, sample, spec_of, tensors_in
-from kernelbench_env.harness.channel import Channel
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import (
     MAX_OUTPUTS,
     Attach,
     Call,
     Called,
+    Channel,
     DryRun,
     Failed,
     Load,

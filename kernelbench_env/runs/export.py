@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelbench_env.resources import replacing, writing
 from kernelbench_env.runs.records import Message, Outcome, Sample
 from kernelbench_env.runs.state import read_records
-from kernelbench_env.runs.writing import replacing, writing
 from kernelbench_env.submission import extract_code, strip_reasoning
 
 

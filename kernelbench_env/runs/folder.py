@@ -14,11 +14,11 @@ import yaml
 
 from kernelbench_env import __version__
 from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.resources import replacing, writing
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.evaluation import of_whole_rollouts
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
-from kernelbench_env.runs.writing import replacing, writing
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import DeviceInfo
 

@@ -4,10 +4,11 @@ They are restated because Atropos checks no ranges, and importing it takes secon
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
+from kernelbench_env.config import ANY_CASE
 from kernelbench_env.settings.urls import checked_url
 
 
@@ -21,7 +22,7 @@ class AtroposSettings(BaseModel):
     )
     thinking_mode: bool = Field(False, description="Let the model think first, where its chat template has a switch.")
     custom_thinking_prompt: str | None = Field(None, description="A system prompt to add when `thinking_mode` is on.")
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
+    reasoning_effort: Annotated[Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None, ANY_CASE] = Field(
         None, description="Passed on to chat APIs."
     )
     max_reasoning_tokens: int | None = Field(None, ge=1024, le=32000, description="Passed on to chat APIs.")

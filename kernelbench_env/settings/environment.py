@@ -2,11 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from kernelbench_env.config import ScoringSettings
+from kernelbench_env.config import ANY_CASE, ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS
 from kernelbench_env.resources import require_writable
@@ -31,7 +31,7 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
         0.1, ge=0.001, le=1, description="How often a problem without signal is drawn, beside one that always has it."
     )
     max_turns: int = Field(1, ge=1, description="Turns per episode. Each later turn sees earlier kernels and feedback.")
-    turn_credit: Literal["discounted", "best"] = Field(
+    turn_credit: Annotated[Literal["discounted", "best"], ANY_CASE] = Field(
         "discounted",
         description="A turn gets the `discounted` sum of its own and later rewards, or the episode's `best`.",
     )
@@ -72,11 +72,6 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
         if self.reward == "roofline" and not self.rules.uses_limits:
             raise ValueError("reward: roofline needs protocol: strict, which measures the device's limit")
         return self
-
-    @field_validator("turn_credit", "reasoning_effort", mode="before")
-    @classmethod
-    def _lower_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("problems", mode="before")
     @classmethod

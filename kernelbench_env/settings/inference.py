@@ -1,9 +1,10 @@
 """The `openai:` keys: one inference server."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
+from kernelbench_env.config import ANY_CASE
 from kernelbench_env.settings.urls import api_root, checked_url
 
 DEFAULT_MODEL = "Qwen/Qwen3-4B"
@@ -22,7 +23,7 @@ class ServerSettings(BaseModel):
     api_key: SecretStr | None = Field(
         None, exclude=True, description="By default `$OPENAI_API_KEY`. Never printed or stored."
     )
-    api: Literal["auto", "completions", "generate", "chat"] = Field(
+    api: Annotated[Literal["auto", "completions", "generate", "chat"], ANY_CASE] = Field(
         "auto", description="`completions`, `generate`, `chat`, or `auto`: the first of them that works."
     )
     timeout: float = Field(1200.0, gt=0, description="Seconds to wait for one request before sending it again.")
@@ -33,7 +34,7 @@ class ServerSettings(BaseModel):
         True, description="`serve` samples the LoRA adapter that the trainer loaded last, in place of `model_name`."
     )
     tokenizer_name: str | None = Field(None, description="Used when `env.tokenizer_name` is not set.")
-    server_type: Literal["openai", "vllm", "sglang"] = Field("openai", description=_NO_EFFECT)
+    server_type: Annotated[Literal["openai", "vllm", "sglang"], ANY_CASE] = Field("openai", description=_NO_EFFECT)
     health_check: bool = Field(True, description=_NO_EFFECT)
     num_requests_for_eval: int = Field(64, description=_NO_EFFECT)
     rolling_buffer_length: int = Field(1000, description=_NO_EFFECT)
@@ -55,11 +56,6 @@ class ServerSettings(BaseModel):
     @classmethod
     def _url(cls, url: str | None) -> str | None:
         return url and api_root(checked_url(url))
-
-    @field_validator("api", "server_type", mode="before")
-    @classmethod
-    def _lower_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("api_key")
     @classmethod

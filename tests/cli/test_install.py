@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.commands import ROOT, flags, records
 
+pytestmark = pytest.mark.slow
+
 SHIPPED = ["kernelbench_env", "prompts", "configs", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
 
 

@@ -19,6 +19,8 @@ from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers.modal import deployment, worker
 from tests.scorers.contract import PROBLEM, until
 
+pytestmark = pytest.mark.slow
+
 # Stands for kernelbench-env: notes how it was started, and then does as EXIT says.
 ENVIRONMENT = """echo "$CUDA_VISIBLE_DEVICES $$ $*" > "$OUTPUT_DIR/draft"; mv "$OUTPUT_DIR/draft" "$OUTPUT_DIR/started"
 [ -n "$EXIT" ] && exit $EXIT; exec sleep 600"""

@@ -14,6 +14,8 @@ from kernelbench_env.runs.state import load_state
 from kernelbench_env.settings import load_config
 from tests.support.commands import ROOT, records
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def answers(server):

@@ -1,8 +1,8 @@
 import pytest
 
 from kernelbench_env.compiler import flags
-from kernelbench_env.compiler.bindings import with_light_binding
 from kernelbench_env.compiler.cpp_text import NotUnderstood
+from kernelbench_env.compiler.fast import with_light_binding
 from kernelbench_env.compiler.outline import Unbalanced
 from kernelbench_env.compiler.split import split
 

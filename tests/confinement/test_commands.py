@@ -13,6 +13,8 @@ import pytest
 from kernelbench_env.confinement import Policy, active_layers, command, environment, private_folder
 from kernelbench_env.confinement.host_paths import PACKAGE
 
+pytestmark = pytest.mark.slow
+
 either_file_layer = pytest.mark.parametrize("skipped", [(), ("mounts",)], ids=["all", "without_mounts"])
 
 

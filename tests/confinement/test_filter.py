@@ -4,15 +4,18 @@ import struct
 
 import pytest
 
-from kernelbench_env.confinement import bpf
+from kernelbench_env.confinement import seccomp
 from kernelbench_env.confinement.syscalls import ARCHITECTURES, NUMBERS
 
 ALLOWED, DENIED = 0x7FFF0000, 0x00050001
-RULES = {"chmod": bpf.DENY, "socket": bpf.when(0, [1], bpf.when(1, [1, 5], bpf.ALLOW, bpf.DENY, mask=0xF), bpf.DENY)}
+RULES = {
+    "chmod": seccomp.DENY,
+    "socket": seccomp.when(0, [1], seccomp.when(1, [1, 5], seccomp.ALLOW, seccomp.DENY, mask=0xF), seccomp.DENY),
+}
 
 
 def decide(machine, architecture, number, *arguments):
-    program = list(struct.iter_unpack("HBBI", bpf.assemble(RULES, machine)))
+    program = list(struct.iter_unpack("HBBI", seccomp.assemble(RULES, machine)))
     data = struct.pack(f"IIQ{len(arguments)}Q", number, architecture, 0, *arguments)
     position = register = 0
     while True:
@@ -49,4 +52,4 @@ def test_other_calling_conventions_are_denied():
 
 def test_an_unknown_machine_gets_no_filter():
     with pytest.raises(OSError, match="riscv64"):
-        bpf.assemble(RULES, "riscv64")
+        seccomp.assemble(RULES, "riscv64")

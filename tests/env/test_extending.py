@@ -12,6 +12,8 @@ from kernelbench_env.env import KernelBenchEnv, KernelBenchEnvConfig
 from kernelbench_env.settings import load_config, split_flags
 from tests.support.commands import ROOT, flags, records
 
+pytestmark = pytest.mark.slow
+
 MANUAL = (ROOT / "docs/extending.md").read_text()
 ANSWERS = ("correct 2", "wrong", "correct 1.00000", "no idea")
 

@@ -11,6 +11,8 @@ from kernelbench_env.verdict import Status, Verdict
 from tests.support.commands import records
 from tests.support.serving import serving, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def make_env(api, settings, fake_scorer):

@@ -7,6 +7,8 @@ from kernelbench_env.integrations.trl import make_dataset, make_reward
 from kernelbench_env.problems import load_problems
 from kernelbench_env.verdict import Status, Verdict
 
+pytestmark = pytest.mark.slow
+
 A, B, C = (problem.id for problem in load_problems("starter")[:3])
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kernelbench_env.rollout.credit import credits, tie_speeds
+from kernelbench_env.rollout.groups import credits, tie_speeds
 from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.submission import extract_code

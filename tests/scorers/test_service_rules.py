@@ -15,8 +15,7 @@ from kernelbench_env import cli
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import open_scorer, remote
-from kernelbench_env.scorers.service.app import bind, create_app, serve
-from kernelbench_env.scorers.service.guard import MAX_REQUEST_BYTES
+from kernelbench_env.scorers.service.app import MAX_REQUEST_BYTES, bind, create_app, serve
 from kernelbench_env.verdict import Status
 from tests.scorers.contract import PROBLEM, fresh, until
 from tests.support.fake_scorer import FakeScorer

@@ -2,25 +2,29 @@
 
 import asyncio
 import contextlib
+import hmac
 import logging
+import re
 import socket
 from collections.abc import Callable, Iterator
 from functools import partial
+from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.scorers import Scorer, wire
 from kernelbench_env.scorers.service.access import TOKEN_VARIABLE, is_loopback
-from kernelbench_env.scorers.service.guard import MAX_REQUEST_BYTES, AccessGuard
-from kernelbench_env.scorers.service.metrics import Metrics
+from kernelbench_env.verdict import Status, Verdict
 
 QUEUE_PER_DEVICE = 256
 
@@ -173,3 +177,92 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Signals stay with the command line, which also has a scorer to close."""
         yield
+
+
+_PREFIX = "kernelbench"
+_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        registry = self._registry = CollectorRegistry()
+        registry.register(self)
+        self.open_requests = Gauge(f"{_PREFIX}_open_requests", "Requests queued or running.", registry=registry)
+        self.turned_away = Counter(f"{_PREFIX}_turned_away", "Requests that found the queue full.", registry=registry)
+        self.abandoned = Counter(f"{_PREFIX}_abandoned", "Requests whose client left.", registry=registry)
+        self._verdicts = Counter(f"{_PREFIX}_verdicts", "Verdicts sent.", ["status"], registry=registry)
+        self._stages = Histogram(
+            f"{_PREFIX}_stage_seconds", "A verdict's time by stage.", ["stage"], buckets=_BUCKETS, registry=registry
+        )
+        for status in Status:
+            self._verdicts.labels(status)
+
+    def count(self, verdict: Verdict) -> None:
+        self._verdicts.labels(verdict.status).inc()
+        for stage, seconds in verdict.stage_seconds.items():
+            self._stages.labels(stage).observe(seconds)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, value in self._scorer.metrics().items():
+            yield GaugeMetricFamily(f"{_PREFIX}_scorer_{re.sub(r'[^a-zA-Z0-9]', '_', name)}", name, value)
+        states = GaugeMetricFamily(f"{_PREFIX}_device_state", "1 for a device's state.", labels=["device", "state"])
+        for device, state in self._scorer.device_states().items():
+            states.add_metric([device, state], 1)
+        yield states
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+MAX_REQUEST_BYTES = 8 << 20
+
+_TOO_LARGE = f"The request is over {MAX_REQUEST_BYTES >> 20} MiB."
+
+
+class AccessGuard:
+    """The checks that come before every route, including those that others add."""
+
+    def __init__(self, app: ASGIApp, token: str | None, behind_proxy: bool) -> None:
+        self._app, self._token, self._behind_proxy = app, token, behind_proxy
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def counted() -> Message:  # a chunked body states no length
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_REQUEST_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        if scope["type"] == "lifespan" or not (refusal := self._refusal(Headers(scope=scope))):
+            await self._app(scope, counted, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            await refusal(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> JSONResponse | None:
+        if self._token:
+            scheme, _, offered = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode(), self._token.encode()):
+                detail = f"Send the service's {TOKEN_VARIABLE} as a bearer token."
+                return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
+        elif not self._behind_proxy and not _from_this_machine(headers):
+            detail = f"Without {TOKEN_VARIABLE}, the service answers only as localhost, and not to web pages."
+            return JSONResponse({"detail": detail}, 403)
+        length = headers.get("content-length", "")
+        if length.isdecimal() and int(length) > MAX_REQUEST_BYTES:
+            return JSONResponse({"detail": _TOO_LARGE}, 413)
+        return None
+
+
+def _from_this_machine(headers: Headers) -> bool:
+    """Any page in a local browser can reach loopback, but it cannot choose these two headers."""
+    try:
+        urls = (f"//{headers.get('host', '')}", headers.get("origin", "//localhost"))
+        return all(is_loopback(urlsplit(url).hostname or "") for url in urls)
+    except ValueError:
+        return False
