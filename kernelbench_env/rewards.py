@@ -25,6 +25,8 @@ from kernelbench_env.verdict import Status, Verdict
 _MIN_WEIGHT = 1e-4
 _MAX_WEIGHT = 100.0
 _KEVIN_CORRECT = 0.3
+# Kernels that make the problem 10% faster are paid in full, however small their part of it.
+_CREDIT_PER_TIME_SAVED = 10
 
 
 class RewardSettings(BaseModel):
@@ -32,10 +34,12 @@ class RewardSettings(BaseModel):
 
     reward: str = Field(
         "default",
-        description="The recipe: `default`, `kevin`, `roofline`, `fast_p`, "
+        description="The recipe: `default`, `speedup`, `kevin`, `roofline`, `fast_p`, "
         "or your own function, as `file.py:function` or `module:function`.",
     )
-    partial_credit: bool = Field(True, description="Under `default` and `roofline`, pay for attempts that fail.")
+    partial_credit: bool = Field(
+        True, description="Under `default`, `speedup` and `roofline`, pay for attempts that fail."
+    )
     length_penalty: float = Field(
         0.0, ge=0, le=_MAX_WEIGHT, description="Taken off a completion of `max_token_length`, and in proportion below."
     )
@@ -56,11 +60,15 @@ class RewardSettings(BaseModel):
         0.7,
         ge=_MIN_WEIGHT,
         le=_MAX_WEIGHT,
-        description="The most that speed adds. A correct submission gets this times speedup / (1 + speedup).",
+        description="The most that speed adds. A correct submission gets this times s / (1 + s), for its speedup s.",
     )
     cheat_penalty: float = Field(
         0.5, ge=_MIN_WEIGHT, le=_MAX_WEIGHT, description="How far below zero tampering with the grading is put."
     )
+
+    @property
+    def pays_own_work(self) -> bool:
+        return self.reward in ("default", "roofline")
 
     @field_validator("reward")
     @classmethod
@@ -167,14 +175,34 @@ def _caller(name: str, function: Callable[..., Any]) -> Callable[[Verdict, Rewar
     raise InputError(f"env.reward: {name} must take (verdict) or (verdict, context), not {signature}.")
 
 
+def paid_speedup(verdict: Verdict, settings: RewardSettings) -> float | None:
+    """The figure that the recipe pays by. Without `own_speedup`, as under KernelBench's protocol, it is `speedup`."""
+    return (settings.pays_own_work and verdict.own_speedup) or verdict.speedup
+
+
 def _default(verdict: Verdict, settings: RewardSettings) -> float:
-    # A logistic curve in log(speedup): steepest at the baseline, and no outlier swamps its group.
-    speedup = verdict.speedup or 0
-    return _ladder(verdict, settings, speedup / (1 + speedup))
+    return _ladder(verdict, settings, _curve(paid_speedup(verdict, settings) or 0), _credit(verdict))
+
+
+def _speedup(verdict: Verdict, settings: RewardSettings) -> float:
+    return _ladder(verdict, settings, _curve(verdict.speedup or 0))
 
 
 def _roofline(verdict: Verdict, settings: RewardSettings) -> float:
-    return _ladder(verdict, settings, min(1, (verdict.limit_ms or 0) / (verdict.kernel_ms or 1)))
+    paid_ms = (verdict.kernel_ms or 1) * (verdict.speedup or 1) / (paid_speedup(verdict, settings) or 1)
+    return _ladder(verdict, settings, min(1, (verdict.limit_ms or 0) / paid_ms), _credit(verdict))
+
+
+def _curve(speedup: float) -> float:
+    """Logistic in log(speedup): steepest at the baseline, and no outlier swamps its group."""
+    return speedup / (1 + speedup)
+
+
+def _credit(verdict: Verdict) -> float:
+    """How much of the pay is due. It covers correctness too: a sure 0.3 would beat an attempt that usually fails."""
+    if verdict.own_share is None or verdict.own_speedup is None:
+        return 1.0
+    return min(1.0, verdict.own_share + _CREDIT_PER_TIME_SAVED * max(0.0, 1 - 1 / verdict.own_speedup))
 
 
 def _kevin(verdict: Verdict, settings: RewardSettings) -> float:
@@ -185,16 +213,18 @@ def _fast_p(verdict: Verdict, settings: RewardSettings) -> float:
     return float((verdict.speedup or 0) > settings.fast_p_threshold)
 
 
-RECIPES = {"default": _default, "kevin": _kevin, "roofline": _roofline, "fast_p": _fast_p}
+RECIPES = {"default": _default, "speedup": _speedup, "kevin": _kevin, "roofline": _roofline, "fast_p": _fast_p}
 
 
-def _ladder(verdict: Verdict, settings: RewardSettings, speed: float) -> float:
-    """A sum of parts, each of which needs the one before it. `speed` is from 0 to 1."""
+def _ladder(verdict: Verdict, settings: RewardSettings, speed: float, credit: float = 1.0) -> float:
+    """A sum of parts, each of which needs the one before it. `speed` and `credit` are from 0 to 1."""
     if verdict.status is Status.CHEATED:
         return -settings.cheat_penalty
     if verdict.status is Status.CORRECT:
-        base = settings.attempt_weight + settings.compile_weight + settings.correctness_weight
-        return base + settings.speedup_weight * speed
+        launching = settings.attempt_weight + settings.compile_weight
+        whole = launching + settings.correctness_weight + settings.speedup_weight * speed
+        # With no credit, it earns what a real attempt that fails does.
+        return credit * whole + (1 - credit) * launching * settings.partial_credit
     if not settings.partial_credit or not _attempted(verdict):
         return 0.0
     if verdict.status is Status.COMPILE_ERROR or not verdict.launched:

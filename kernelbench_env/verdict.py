@@ -56,6 +56,14 @@ class Verdict(Record):
     hotspots: tuple[Hotspot, ...] = ()
     launched: bool = Field(False, description="A kernel of the submission's own was built and launched.")
     own_work: float | None = Field(None, description="The share of torch's arithmetic that is gone, from 0 to 1.")
+    own_speedup: Positive | None = Field(
+        None,
+        description="The speedup that is due to its own kernels: work left to libraries costs the baseline's price.",
+    )
+    own_share: float | None = Field(
+        None, ge=0, le=1, description="The share of the baseline's time that they took over."
+    )
+    left_to_torch: tuple[Hotspot, ...] = Field((), description="The costliest work that they did not take over.")
     device: str = ""
     protocol: Protocol = "strict"
     precision: Precision = "tf32"
@@ -73,6 +81,8 @@ class Verdict(Record):
         timed = [value is not None for value in (self.speedup, self.kernel_ms, self.reference_ms)]
         if timed != [self.status is Status.CORRECT] * 3:
             raise ValueError("speedup, kernel_ms and reference_ms are set on a correct verdict, and on no other")
+        if self.status is not Status.CORRECT and (self.own_speedup, self.own_share) != (None, None):
+            raise ValueError("own_speedup and own_share are set only on a correct verdict")
         return self
 
 

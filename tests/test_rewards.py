@@ -29,8 +29,31 @@ def reward(verdict, settings, length_share=0):
     return run_blocking(module.reward(verdict, settings, CONTEXT, length_share))
 
 
-def correct(speedup):
-    return Verdict(status=Status.CORRECT, speedup=speedup, kernel_ms=1, reference_ms=speedup, launched=True)
+def correct(speedup, own_share=1, whole_speedup=None):
+    times = {"speedup": whole_speedup or speedup, "kernel_ms": 1, "reference_ms": whole_speedup or speedup}
+    return Verdict(status=Status.CORRECT, own_speedup=speedup, own_share=own_share, launched=True, **times)
+
+
+def test_the_default_reward_pays_for_own_kernels_in_order():
+    def paid(*figures):
+        return reward(correct(*figures), DEFAULTS)
+
+    token, failed = paid(1, 0.08), reward(Verdict(status=Status.WRONG, launched=True), DEFAULTS)
+    assert paid(1.1, 1 - 1 / 1.1) > paid(0.9999)
+    assert paid(1 / 3) > (paid(1 / 3) + 3 * failed) / 4 > token > failed
+    assert paid(1, 0.08, 6.1) == token
+    for speedup in (0.01, 0.5, 1, 3):
+        assert paid(speedup) == reward(correct(speedup), RewardSettings(reward="speedup"))
+    all_or_nothing = RewardSettings(partial_credit=False)
+    assert reward(correct(1 / 3), all_or_nothing) / 4 > reward(correct(1, 0.08), all_or_nothing)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"), [("speedup", 0.86), ("roofline", 0.1 + 0.5 * (0.2 + 0.7 / 8)), ("kevin", 4.3)]
+)
+def test_each_recipe_pays_by_its_own_figure(recipe, expected):
+    verdict = correct(1, 0.5, 4).model_copy(update={"limit_ms": 0.5})
+    assert reward(verdict, RewardSettings(reward=recipe)) == pytest.approx(expected)
 
 
 def test_docs_give_the_default_reward_of_every_status():
@@ -39,7 +62,7 @@ def test_docs_give_the_default_reward_of_every_status():
     assert {status for status, _, _ in rows} == set(Status)
     for status, case, documented in rows:
         if status == "correct":
-            verdicts = [correct(float(case.removeprefix("speedup ")))]
+            verdicts = [correct(*map(float, re.findall(r"[\d.]+", case)))]
         else:
             verdicts = [Verdict(status=status, **fields) for fields in CASES[case]]
         expected = None if documented == "none" else pytest.approx(float(documented), abs=5e-4)

@@ -16,8 +16,8 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.problems import Split, load_problem, load_problems, split_problems
 from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.rollout.curriculum import ProblemPool
-from kernelbench_env.rollout.groups import tie_speeds
 from kernelbench_env.rollout.prompts import Prompts
+from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.runs.records import Message
 from kernelbench_env.settings import EnvSettings, load_config
 from kernelbench_env.tasks import run_all
@@ -87,7 +87,7 @@ class Grader:
             reason = f"The problem is left out: {self.left_out[problem.id]}"
             return [Grade(Verdict(status=Status.UNSCORED, feedback=reason), None) for _ in completions]
         verdicts = await run_all(self._score(problem, completion) for completion in completions)
-        tied = tie_speeds(verdicts, self.settings.tie_errors)
+        tied = tie_speeds(verdicts, self.settings)
         lengths = tokens or [0] * len(verdicts)
         contexts = [RewardContext(problem, completion) for completion in completions]
         rewards = await run_all(map(self._reward, tied, contexts, lengths))

@@ -1,7 +1,6 @@
-"""From the episodes of a rollout to a trainer's groups, one for each turn: ties, credit across turns, and tokens."""
+"""From the episodes of a rollout to a trainer's groups, one for each turn: their credit across turns, and tokens."""
 
 import itertools
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.rewards import RewardContext, reward
+from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.runs.records import DropCause, Outcome, Sample
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.tasks import run_all
@@ -63,7 +63,7 @@ async def make_groups(episodes: Sequence[Sequence[Attempt]], draw: int, settings
     compared = [list(itertools.chain(*turns))] if settings.turn_credit == "best" else turns
     tied: list[list[float | None]] = [[None] * len(episode) for episode in episodes]
     for attempts in compared:
-        verdicts = tie_speeds([attempt.sample.verdict for attempt in attempts], settings.tie_errors)
+        verdicts = tie_speeds([attempt.sample.verdict for attempt in attempts], settings)
         earned = await run_all(_tied_reward(*pair, settings) for pair in zip(attempts, verdicts, strict=True))
         for attempt, value in zip(attempts, earned, strict=True):
             tied[attempt.sample.episode][attempt.sample.turn - 1] = value
@@ -140,32 +140,6 @@ def _scored_data(
     }
 
 
-_TIMINGS = ("speedup", "kernel_ms", "reference_ms", "limit_ms")
-
-
-def tie_speeds(verdicts: Sequence[Verdict], standard_errors: float = 2.0) -> list[Verdict]:
-    """The verdicts to one problem, where those that the timer cannot tell apart share their mean timings.
-
-    Trainers divide by a group's spread, so the least noise between equal kernels would become a full advantage. Each
-    kernel is compared with the next faster one: any cut through a run of near neighbours would bring the noise back.
-    """
-    timed = sorted((verdict.speedup, index) for index, verdict in enumerate(verdicts) if verdict.speedup)
-    ties: list[list[int]] = []
-    for _, index in timed:
-        if ties and _alike(verdicts[ties[-1][-1]], verdicts[index], standard_errors):
-            ties[-1].append(index)
-        else:
-            ties.append([index])
-
-    tied = list(verdicts)
-    for members in ties:
-        columns = {name: [getattr(verdicts[index], name) for index in members] for name in _TIMINGS}
-        means = {name: statistics.geometric_mean(c) for name, c in columns.items() if all(c) and len(set(c)) > 1}
-        for index in members:
-            tied[index] = verdicts[index].model_copy(update=means)
-    return tied
-
-
 def credits(episodes: Sequence[Sequence[float | None]], settings: EnvSettings) -> list[list[float | None]]:
     """Each turn's credit, from each episode's rewards by turn. A turn without a reward gets none."""
     if settings.turn_credit == "best":
@@ -184,9 +158,3 @@ def credits(episodes: Sequence[Sequence[float | None]], settings: EnvSettings) -
         return credited
 
     return [discounted(rewards) for rewards in episodes]
-
-
-def _alike(slower: Verdict, faster: Verdict, standard_errors: float) -> bool:
-    assert slower.speedup and faster.speedup
-    gap = math.log(faster.speedup) - math.log(slower.speedup)
-    return gap <= standard_errors * math.hypot(slower.uncertainty or 0, faster.uncertainty or 0)

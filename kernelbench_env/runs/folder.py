@@ -1,6 +1,7 @@
 """Writes the run folder. Records are only appended, so a killed run loses at most the write in hand."""
 
 import json
+import logging
 import os
 import secrets
 import time
@@ -21,6 +22,8 @@ from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import DeviceInfo
+
+logger = logging.getLogger(__name__)
 
 # Records that were made under other values of these would not belong together.
 _FIXED = (
@@ -65,6 +68,7 @@ class RunFolder:
             "time": self.earlier.started if self.earlier else time.time(),
             "version": __version__,
             "command": self._command,
+            "default_reward": self.earlier.default_reward if self.earlier else "default",
             "model": model,
             "tokenizer": tokenizer,
             "device": device.model_dump(mode="json"),
@@ -116,6 +120,10 @@ class RunFolder:
                 ) from None
         if (self.path / "run.json").exists():
             self.earlier = load_state(self.path)
+            env = self._config.env
+            if env.reward == "default" != self.earlier.default_reward == self.earlier.settings.get("reward"):
+                env.reward = self.earlier.default_reward
+                logger.info("This run began under an earlier default reward, and keeps it: reward: %s.", env.reward)
             self._require_same_run(self.earlier)
         elif any((self.path / f"{name}.jsonl").is_file() for name in ("samples", "outcomes", "groups")):
             raise InputError(f"{self.path} holds records but no run.json. {_ELSEWHERE}")

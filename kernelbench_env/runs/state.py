@@ -43,7 +43,9 @@ class RunState:
     """As the scorer settled it, where the setting may be unset."""
     started: float
     settings: dict[str, Any]
-    """The `env:` keys, as they were stored."""
+    """The `env:` keys, with the reward under the name that its formula has now."""
+    default_reward: str
+    """The recipe that `reward: default` meant when the run began."""
     outcomes: list[Outcome]
     evaluations: list[Evaluation]
     tally: Tally
@@ -89,6 +91,10 @@ def load_state(run_dir: Path) -> RunState:
     if not isinstance(settings, dict):
         raise InputError(f"{run_dir / 'settings.yaml'} has no `env:` section.")
 
+    default_reward = str(run.get("default_reward", "speedup"))
+    if settings.get("reward") == "default":
+        settings["reward"] = default_reward
+
     tally, statuses, ends = Tally(), Counter[Status](), {"samples.jsonl": 0}
     for sample, end in read_records(run_dir / "samples.jsonl", Sample):
         statuses[sample.verdict.status] += 1
@@ -115,6 +121,7 @@ def load_state(run_dir: Path) -> RunState:
         language=device.get("language"),
         started=run["time"],
         settings=settings,
+        default_reward=default_reward,
         outcomes=[outcome for outcome, _ in outcomes],
         evaluations=[evaluation for evaluation, _ in evaluations],
         tally=tally,

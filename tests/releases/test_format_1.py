@@ -51,6 +51,15 @@ def test_its_process_run_is_extended(fake_scorer):
         assert (after[: len(before)], len(after)) == (before, 2 * len(before))
 
 
+def test_its_runs_keep_the_reward_that_was_the_default(fake_scorer):
+    shutil.copy("process/settings.yaml", "as-typed.yaml")
+    for steps in (4, 6):
+        assert cli.main(["process", "--config", "as-typed.yaml", *flags(total_steps=steps)]) == 0
+        assert "reward: speedup" in Path("process/settings.yaml").read_text()
+    assert resume("process", *flags(total_steps=8)) == 0
+    assert resume("process", *flags(reward="kevin")) == 2
+
+
 def test_its_finished_evaluation_gives_the_same_figures_without_scoring(fake_scorer):
     stored = json.loads(Path("evaluate/run.json").read_text())["device"]
     fake_scorer.device = fake_scorer.device.model_validate(stored)

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from kernelbench_env.rollout.groups import credits, tie_speeds
+from kernelbench_env.rollout.groups import credits
 from kernelbench_env.rollout.prompts import next_conversation
+from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Hotspot, Verdict
@@ -78,10 +79,40 @@ def test_reasoning_that_was_cut_off_leaves_no_trace_but_advice():
 
 def test_only_speeds_within_their_combined_errors_are_tied():
     wrong = Verdict(status="wrong")
-    a, b, c, d, e = tie_speeds([timed(1.027), wrong, timed(1), timed(1.06), timed(1.061, None)], 2)
+    a, b, c, d, e = tie_speeds([timed(1.027), wrong, timed(1), timed(1.06), timed(1.061)], EnvSettings())
     assert a.speedup == c.speedup == pytest.approx(1.027**0.5)
     assert d.speedup == e.speedup > 1.06
     assert b == wrong
+
+
+@pytest.mark.parametrize("uncertainties", [(0.003, 0.9, 0.003), (0.9, 0.9, 0.9)])
+def test_a_noisy_kernel_does_not_chain_the_ties(uncertainties):
+    verdicts = list(map(timed, (0.3, 0.5, 0.9), uncertainties))
+    assert tie_speeds(verdicts, EnvSettings()) == verdicts
+
+
+def test_scatter_reaches_no_further_than_steadiness():
+    for uncertainty in (0.003, 0.01, 0.5):
+        assert tie_speeds([timed(1, uncertainty), timed(1.012, 0.003)], EnvSettings())[0].speedup == 1
+
+
+def test_no_tie_spans_speeds_that_are_clearly_apart():
+    speeds = [1.02**n for n in range(30)]
+    tied = [verdict.speedup for verdict in tie_speeds(list(map(timed, speeds)), EnvSettings())]
+    assert len(set(tied)) < len(speeds)
+    assert all(abs(after / before - 1) < 0.06 for before, after in zip(speeds, tied, strict=True))
+
+
+def test_ties_go_by_the_figures_that_are_paid():
+    def own(speedup, own_speedup, own_share):
+        return timed(speedup, own_speedup=own_speedup, own_share=own_share)
+
+    verdicts = [own(1.0, 1.0, 0.08), own(2.0, 1.004, 0.084), own(1.001, 1.001, 1.0)]
+    plain, with_autocast, whole = tie_speeds(verdicts, EnvSettings())
+    assert (plain.own_speedup, plain.own_share) == (with_autocast.own_speedup, with_autocast.own_share)
+    assert whole == verdicts[2]
+    plain, with_autocast, whole = tie_speeds(verdicts, EnvSettings(reward="speedup"))
+    assert (plain.speedup, with_autocast) == (whole.speedup, verdicts[1])
 
 
 @pytest.mark.parametrize(

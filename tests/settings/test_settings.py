@@ -90,7 +90,7 @@ def test_an_empty_file_gives_the_defaults(from_yaml):
         ("", "--env.group_size 0", "env.group_size: expected greater than or equal to 1"),
         ("", "--env.temperature nan", "env.temperature"),
         ("", "--env.language rust", "env.language"),
-        ("", "--env.reward kevn", "env.reward: expected default, kevin"),
+        ("", "--env.reward kevn", "env.reward: expected default, speedup, kevin"),
         ("", "--env.reward roofline --env.protocol kernelbench", "roofline needs protocol: strict"),
         ("", "--env.seed", "--env.seed needs a value"),
         ("", "--openai.base_url ftp://x", "openai.base_url: expected a URL"),
