@@ -63,6 +63,9 @@ class Verdict(Record):
     own_share: float | None = Field(
         None, ge=0, le=1, description="The share of the baseline's time that they took over."
     )
+    device_speedup: Positive | None = Field(
+        None, description="The speedup in the time that the device is busy, by any kernels."
+    )
     left_to_torch: tuple[Hotspot, ...] = Field((), description="The costliest work that they did not take over.")
     device: str = ""
     protocol: Protocol = "strict"

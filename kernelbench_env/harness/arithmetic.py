@@ -9,7 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,7 @@ class Operand(NamedTuple):
 class Operator(NamedTuple):
     """One line of the probe's log. An operator comes after those that it called."""
 
+    id: int
     thread: int
     depth: int
     name: str
@@ -29,8 +30,9 @@ class Operator(NamedTuple):
     builtin: bool
     transposed: bool
     scaled: bool  # its last numeric argument is not 1
+    element_bytes: int  # of its first floating-point input
     nanoseconds: int
-    observed_nanoseconds: int  # with the probe's own work; 0 unless the operator was fingerprinted
+    observed_nanoseconds: int  # with the probe's own work
     inputs: list[Operand]
     outputs: list[Operand]
 
@@ -55,6 +57,10 @@ COPIES = re.compile(
 )
 MATRIX_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "addmm_activation"}
 TAKES_ALPHA = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addbmm", "addmv"}
+SINGLE_PASS = re.compile(
+    r"sum|mean|prod|(arg|a)?(max|min)|aminmax|any|all|cum\w+|\w*pool\w*|upsample\w+|tri[ul]|masked_fill|where|threshold"
+    r"|native_dropout|nll_loss\w*|scatter\w*|index_\w+|topk|sort"
+)
 # Passes over the data, for operators that fuse several.
 PASSES = {
     r"(native|cudnn)_(batch|layer|group)_norm\w*|batch_norm\w+": 7,
@@ -70,7 +76,7 @@ def total_cost(operators: Iterable[Operator]) -> Cost:
     for op in operators:
         if op.builtin:
             inner = pending.pop((op.thread, op.depth + 1), Cost())
-            own = Cost() if _only_delegates(op.name, op.overload) else _own_cost(op)
+            own = own_cost(op)
             pending[op.thread, op.depth] = pending[op.thread, op.depth].plus(Cost(*map(max, own, inner)))
     return functools.reduce(Cost.plus, pending.values(), Cost())
 
@@ -83,20 +89,37 @@ def is_arithmetic(name: str) -> bool:
     return not any(getattr(packet, overload).is_view for overload in packet.overloads())
 
 
+def is_plain(op: Operator) -> bool:
+    """Whether `own_cost` knows what it does."""
+    name, known = op.name.partition("::")[2].strip("_"), _overload(op.name, op.overload)
+    listed = any(re.fullmatch(pattern, name) for pattern in (SINGLE_PASS.pattern, COPIES.pattern, *PASSES))
+    return listed or (known is not None and torch.Tag.pointwise in known.tags)
+
+
 @functools.cache
-def _only_delegates(name: str, overload: str) -> bool:
+def _overload(name: str, overload: str) -> Any:
     space, _, short = name.partition("::")
     try:
-        op = getattr(getattr(getattr(torch.ops, space), short), overload or "default")
-        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        return getattr(getattr(getattr(torch.ops, space), short), overload or "default")
     except (AttributeError, RuntimeError):
+        return None
+
+
+@functools.cache
+def _only_delegates(name: str, overload: str) -> bool:
+    if (op := _overload(name, overload)) is None:
+        return False
+    try:
+        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    except RuntimeError:
         return False
     return bool(composite or op.is_view or torch.Tag.inplace_view in op.tags)
 
 
-def _own_cost(op: Operator) -> Cost:
+def own_cost(op: Operator) -> Cost:
+    """With what it calls, as far as its own arguments tell."""
     name = op.name.partition("::")[2].strip("_")
-    if FILLS.fullmatch(name):
+    if FILLS.fullmatch(name) or _only_delegates(op.name, op.overload):
         return Cost()
     written = math.prod(op.outputs[0].shape) if op.outputs else 0
     if COPIES.fullmatch(name):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
@@ -19,8 +19,10 @@ from kernelbench_env.verdict import Hotspot, Precision, Protocol, Record
 
 MAX_REPLY_BYTES = 4 << 20
 MAX_OUTPUTS = 256
+MAX_STEPS = 2048
+WARM_UP_CALLS = 2  # in each runner, before any call is timed
 COMPILED_ARCHIVE = "compiled.zip"
-PROBE_SOURCE = Path(__file__).with_name("probe.cpp").read_text()
+PROBE_SOURCE = "".join(Path(__file__).with_name(name).read_text() for name in ("probe.cpp", "launches.cpp"))
 
 
 class TensorSpec(Record):
@@ -108,6 +110,7 @@ class Call:
     outputs: tuple[Slot, ...]
     seed: int
     trace: bool = False
+    profile: bool = False
 
 
 class Work(Record):
@@ -118,7 +121,51 @@ class Work(Record):
     moved: int = Field(ge=0, le=10**30, description="Elements copied by torch.")
     new_values: bool = Field(description="Some values that torch did not make reached the output.")
     unseen: str = Field("", max_length=200, description="A route to a library's arithmetic that cannot be traced.")
+
+
+Count = Annotated[int, Field(ge=0, le=10**30)]
+Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class Step(Record):
+    """The calls of one of torch's operators at one size. Those that cost nothing, such as fills, have no name."""
+
+    name: str = Field(max_length=80)
+    called_as: str = Field(max_length=80, description="The outermost operator, which is the one that the model wrote.")
+    products: Count = Field(0, description="Operations of one call in matrix products and convolutions.")
+    elementwise: Count = Field(0, description="Its other operations.")
+    moved: Count = Field(0, description="Elements that it copies.")
+    element_bytes: int = Field(0, ge=0, le=16, description="Of its first floating-point input.")
+    opaque: bool = Field(False, description="The counts may leave out most of what it does.")
+    calls: int = Field(1, ge=1, le=10**9)
+    ms: Milliseconds = Field(0, description="Of all its calls.")
+
+    @property
+    def size(self) -> tuple[str, int]:
+        """The count that decides its time."""
+        kind = "products" if self.products else "elementwise" if self.elementwise else "moved"
+        return kind, max(1, getattr(self, kind))
+
+
+class Profile(Record):
+    """Where one call's time on the device went."""
+
+    steps: tuple[Step, ...] = Field(max_length=MAX_STEPS)
+    own_ms: Milliseconds = 0
+    vendor_ms: Milliseconds = Field(0, description="In a library's kernels, under none of torch's operators.")
+    replayed_ms: Milliseconds = Field(
+        0, description="In steps that a CUDA graph replayed, which have no `ms` of their own."
+    )
     hotspots: tuple[Hotspot, ...] = Field((), max_length=8)
+
+    @property
+    def total_ms(self) -> float:
+        return self.own_ms + self.vendor_ms + self.replayed_ms + sum(step.ms for step in self.steps)
+
+    def times(self, factor: float) -> Self:
+        steps = tuple(step.model_copy(update={"ms": step.ms * factor}) for step in self.steps)
+        times = {name: getattr(self, name) * factor for name in ("own_ms", "vendor_ms", "replayed_ms")}
+        return self.model_copy(update={"steps": steps, **times})
 
 
 class Ready(Record):
@@ -135,9 +182,10 @@ class Note(Record):
 
 class Called(Record):
     type: Literal["called"] = "called"
-    ms: float = Field(ge=0, le=1e9)
+    ms: Milliseconds
     outputs: tuple[TensorSpec, ...]
     work: Work | None = None
+    profile: Profile | None = None
 
 
 class NeedsBuild(Record):
@@ -168,6 +216,10 @@ class OversizedFrame(Exception):
     pass
 
 
+def frame(payload: bytes) -> bytes:
+    return HEADER.pack(len(payload)) + payload
+
+
 class Channel:
     """Length-prefixed frames over a Unix socket, with deadlines and a size limit."""
 
@@ -178,10 +230,10 @@ class Channel:
         self.descriptors: list[int] = []
 
     def send(self, payload: bytes, descriptors: Sequence[int] = ()) -> None:
-        frame = HEADER.pack(len(payload)) + payload
-        sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
-        if sent < len(frame):
-            self.socket.sendall(frame[sent:])
+        data = frame(payload)
+        sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+        if sent < len(data):
+            self.socket.sendall(data[sent:])
 
     def receive(
         self, deadline: float | None = None, interrupt: socket.socket | None = None, max_descriptors: int = 0

@@ -22,10 +22,13 @@ int (*synchronize)() = nullptr;
 std::mutex log_mutex;
 std::string log_text, drained;
 constexpr size_t kMaxLogBytes = 64 << 20;
+std::atomic<long> operators{0};
 thread_local int depth = 0;
+thread_local long current_op = 0;  // the innermost of torch's own
 
 struct Operator : at::ObserverContext {
   std::string inputs;
+  long id = ++operators, outer = current_op, element_bytes = 0;
   bool builtin = false, values = false, transposed = false, scaled = false;
   Clock::time_point entered = Clock::now(), started;
 };
@@ -34,6 +37,11 @@ bool is_builtin(std::string_view name) {
   for (std::string_view space : {"aten::", "mkldnn::", "mkl::", "onednn::", "quantized::", "inductor::"})
     if (name.substr(0, space.size()) == space) return true;
   return false;
+}
+
+std::string printable(std::string text) {
+  for (char& c : text) c = (c > 0 && std::isalnum(c)) || c == ':' ? c : '_';
+  return text;
 }
 
 // The same for any copy or permutation of a tensor. A wrapping sum alone would miss a doubling or a negation.
@@ -70,11 +78,15 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   op->values = mode == kValues && depth == 0 && op->builtin;
   auto inputs = function.inputs();
   for (const auto& input : inputs) describe(input, op->values, op->inputs);
+  for (const auto& input : inputs)
+    if (!op->element_bytes && input.isTensor() && input.toTensor().defined() && input.toTensor().is_floating_point())
+      op->element_bytes = input.toTensor().element_size();
   op->transposed = inputs.size() > 6 && inputs[6].isBool() && inputs[6].toBool();
   for (const auto& input : inputs)
     if (input.isDouble() || input.isInt()) op->scaled = (input.isInt() ? input.toInt() : input.toDouble()) != 1;
   if (op->values && synchronize) synchronize();
   depth += op->builtin;
+  if (op->builtin) current_op = op->id;
   op->started = Clock::now();
   return op;
 }
@@ -83,20 +95,20 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
   auto* op = static_cast<Operator*>(context);
   if (!op) return;
   depth -= op->builtin;
+  current_op = op->outer;
   if (op->values && synchronize) synchronize();
   auto nanoseconds = std::chrono::nanoseconds(Clock::now() - op->started).count();
-  std::string outputs, name;
+  std::string outputs;
   for (const auto& output : function.outputs()) describe(output, op->values, outputs);
-  for (const char* c = function.name(); *c; ++c) name += (std::isalnum(*c & 0x7f) && *c > 0) || *c == ':' ? *c : '_';
-  auto observed = op->values ? std::chrono::nanoseconds(Clock::now() - op->entered).count() : 0;
+  auto observed = std::chrono::nanoseconds(Clock::now() - op->entered).count();
   std::lock_guard lock(log_mutex);
   if (log_text.size() < kMaxLogBytes)
-    log_text += "[" + std::to_string(at::RecordFunction::currentThreadId()) + "," + std::to_string(depth) + ",\"" +
-                name + "\",\"" + (op->builtin ? function.overload_name() : "") + "\"," +
-                (op->builtin ? "true," : "false,") + (op->transposed ? "true," : "false,") +
-                (op->scaled ? "true," : "false,") +
-                std::to_string(nanoseconds) + "," + std::to_string(observed) + ",[" + op->inputs + "],[" + outputs +
-                "]]\n";
+    log_text += "[" + std::to_string(op->id) + "," + std::to_string(at::RecordFunction::currentThreadId()) + "," +
+                std::to_string(depth) + ",\"" + printable(function.name()) + "\",\"" +
+                (op->builtin ? function.overload_name() : "") + "\"," + (op->builtin ? "true," : "false,") +
+                (op->transposed ? "true," : "false,") + (op->scaled ? "true," : "false,") +
+                std::to_string(op->element_bytes) + "," + std::to_string(nanoseconds) + "," + std::to_string(observed) +
+                ",[" + op->inputs + "],[" + outputs + "]]\n";
 }
 
 }  // namespace

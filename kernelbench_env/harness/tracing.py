@@ -1,25 +1,32 @@
 """Watching one call to learn what torch did in it, and what the submission's kernels did."""
 
+import contextlib
 import ctypes
 import json
-from collections import Counter
-from collections.abc import Callable, Sequence
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from time import perf_counter_ns
 from typing import Any
 
 import torch
 
+from kernelbench_env.errors import HostError
 from kernelbench_env.harness import driver
 from kernelbench_env.harness.arithmetic import Cost, Operand, Operator, total_cost
 from kernelbench_env.harness.buffers import shares_memory, tensors_in
 from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import MAX_OUTPUTS, Work
-from kernelbench_env.verdict import Hotspot
+from kernelbench_env.harness.messages import MAX_OUTPUTS, Profile, Work
+from kernelbench_env.harness.profiles import Launch, cpu_profile, gpu_profile
 
-HOTSPOTS = 3
 ZEROS = "0 0 0"  # the fingerprint of any fresh buffer too, so it says nothing of who made an output
 SMALL_EXPORT = 4096  # elements: a table or a few statistics, not the problem's data
+_ALLOCATES = re.compile(r"aten::(new_)?empty\w*")
+_FILLS = re.compile(r"aten::((new_)?full\w*|fill_|scalar_tensor)")
+_OVERWRITES = re.compile(r"aten::(copy|fill|zero|normal|uniform|random|bernoulli|resize|set)_")
 
 
 class Mode(IntEnum):
@@ -32,16 +39,20 @@ class Tracer:
     def __init__(self, probe: str, device: Device) -> None:
         self._device = device
         self._probe = ctypes.CDLL(probe)
-        self._probe.probe_drain.restype = ctypes.c_char_p
+        self._probe.probe_drain.restype = self._probe.launches_collect.restype = ctypes.c_char_p
         self._synchronize = ctypes.c_void_p(driver.address_of("cuCtxSynchronize") if device.is_gpu else None)
         self._mode = Mode.OFF
         self._operators: list[Operator] = []
-        self._kernel_nanoseconds: Counter[str] = Counter()
+        self._kernel_ms: defaultdict[str, float] = defaultdict(float)
+        self._replays = 0
+        self._listening = False
         self.unseen = ""
+        if device.is_gpu:
+            self._open_cupti()
 
     def call(self, model: Any, inputs: Sequence[Any], seed: int, trace: bool) -> tuple[Any, float, Work | None]:
         """The output, its milliseconds and, if traced, its work. Traced or not, the model is called the same way."""
-        self._operators, self._kernel_nanoseconds = [], Counter()
+        self._operators = []
         try:
             if trace:
                 self._set_mode(Mode.VALUES)
@@ -58,20 +69,56 @@ class Tracer:
         # A view of an input leaves the copying to whoever reads it.
         views = Cost(moved=sum(tensor.numel() for tensor in outputs if shares_memory(tensor, inputs)))
         cost, new_values = total_cost(self._operators).plus(views), self._has_new_values(given, returned)
-        return output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen, hotspots=self._hotspots())
+        return output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen)
+
+    def profile(self, model: Any, inputs: Sequence[Any], seed: int) -> tuple[Any, float, Profile]:
+        """The output, its milliseconds and where they went. Fingerprints would disturb that, so `call` takes those."""
+        gpu, launches = self._device.is_gpu, b""
+
+        def begin(*values: Any) -> Any:
+            if gpu:
+                self._probe.launches_record()  # only now, to leave out the clock's own kernels
+            return model(*values)
+
+        self._operators, self._kernel_ms, self._replays = [], defaultdict(float), 0
+        self._set_mode(Mode.SHAPES)
+        try:
+            if gpu:
+                self._probe.launches_prepare()
+            output, ms = self._device.timed_call(begin, inputs, seed, flushed=self._drain)
+        finally:
+            if gpu:
+                launches = self._probe.launches_collect()
+            self._set_mode(Mode.OFF)
+        self._operators += self._drain()
+        if not gpu:
+            return output, ms, cpu_profile(self._operators, ms, self._kernel_ms)
+        timeline = [Launch(*json.loads(line)) for line in launches.splitlines()]
+        return output, ms, gpu_profile(self._operators, timeline, self._replays)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Has the driver say who launches which kernel, which is all that can be known of those in a graph."""
+        self._listening = self._device.is_gpu
+        self._set_mode(self._mode)
+        try:
+            yield
+        finally:
+            self._listening = False
+            self._set_mode(self._mode)
+            self._probe.probe_drain()
+
+    def announce_launch(self, descriptor: int, message: bytes) -> None:
+        """Writes the message when the driver first sees a kernel that is not torch's."""
+        self._probe.launches_announce(descriptor, message, len(message))
 
     def run_kernel(self, name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._mode is not Mode.VALUES:
+        """On the CPU, where no driver names the kernels."""
+        if self._mode is not Mode.SHAPES or self._device.is_gpu:
             return kernel(*args, **kwargs)
-        self._operators += self._drain()
-        self._device.synchronize()
         started = perf_counter_ns()
         result = kernel(*args, **kwargs)
-        self._device.synchronize()
-        elapsed = perf_counter_ns() - started
-        inner = self._drain()
-        self._operators += inner
-        self._kernel_nanoseconds[name] += max(0, elapsed - sum(op.observed_nanoseconds for op in inner))
+        self._kernel_ms[name] += (perf_counter_ns() - started) / 1e6
         return result
 
     def note_unseen(self, tensors: Sequence[torch.Tensor], route: str) -> None:
@@ -101,14 +148,29 @@ class Tracer:
                 if id(instance) not in captured:
                     self.unseen = "a CUDA graph that was captured outside torch.cuda.CUDAGraph"
                 self._operators += self._drain() + captured.get(id(instance), [])
-            self.run_kernel("CUDA graph", replay, instance)
+                self._replays += 1
+            replay(instance)
 
         for name, method in (("capture_begin", capture_begin), ("capture_end", capture_end), ("replay", traced_replay)):
             setattr(graph, name, method)
 
     def _set_mode(self, mode: Mode) -> None:
         self._mode = mode
-        self._probe.probe_set_mode(mode, self._synchronize)
+        # The probe must see torch's operators to tell their launches from the submission's.
+        native = max(mode, Mode.SHAPES) if self._listening else mode
+        self._probe.probe_set_mode(native, self._synchronize)
+        if self._device.is_gpu:
+            self._probe.launches_listen(native is not Mode.OFF)
+
+    def _open_cupti(self) -> None:
+        library = f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}"  # which torch has loaded
+        status = self._probe.launches_open(library.encode(), os.fsencode(os.getcwd()) + b"/extension")
+        one = torch.ones(1, device=self._device.kind)
+        if status or not self.profile(torch.neg, [one], 0)[2].total_ms:
+            raise HostError(
+                f"CUPTI cannot say which kernels run on this GPU ({library}, status {status}). "
+                "It serves one client at a time, so do not run the scorer under a profiler."
+            )
 
     def _drain(self) -> list[Operator]:
         rows = map(json.loads, self._probe.probe_drain().splitlines())
@@ -122,18 +184,26 @@ class Tracer:
     def _has_new_values(self, given: set[str | None], returned: set[str | None]) -> bool:
         """Whether the output is anything but what torch made, step by step, from the inputs and weights."""
         by_torch = given | {None}
+        # A new buffer may still hold what a kernel wrote in the last call, and will write again.
+        uninitialised: set[str | None] = set()
+        read_by_host = False
         for op in self._operators:
             made = {operand.fingerprint for operand in op.outputs}
-            if all(operand.fingerprint in by_torch for operand in op.inputs):
+            read = [operand.fingerprint for operand in op.inputs]
+            target = 0 if _OVERWRITES.fullmatch(op.name) else -1 if "out" in op.overload else None
+            if target is not None and read and read[target] in uninitialised:
+                del read[target]
+            if _ALLOCATES.fullmatch(op.name):
+                uninitialised |= made
+            elif _FILLS.fullmatch(op.name) and made & returned and not read_by_host and _is_one_number(op):
+                return True  # a kernel's result that came as a number
+            elif set(read) <= by_torch:
+                read_by_host |= op.name == "aten::item"
                 by_torch |= made
             elif made <= {None}:
                 return True  # a kernel's result went to the host, where it cannot be followed
         return not returned <= by_torch - {ZEROS}
 
-    def _hotspots(self) -> tuple[Hotspot, ...]:
-        steps = self._kernel_nanoseconds.copy()
-        for op in self._operators:
-            if op.observed_nanoseconds:
-                steps[op.name] += op.nanoseconds
-        total = steps.total() or 1
-        return tuple(Hotspot(name=name[:80], share=time / total) for name, time in steps.most_common(HOTSPOTS))
+
+def _is_one_number(op: Operator) -> bool:
+    return all(math.prod(operand.shape) == 1 for operand in op.outputs)

@@ -10,6 +10,7 @@ import torch
 
 from kernelbench_env.harness.buffers import lay_out, tensors_in
 from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.messages import Profile
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge.checker import Checker
 from kernelbench_env.judge.compare import all_finite
@@ -25,13 +26,13 @@ class Bench:
     def __init__(
         self, job: Job, device: Device, tracer: Tracer, baseline: Baseline, announce: Callable[[Stage], None]
     ) -> None:
-        self.problem = job.problem
+        self.problem, self._tracer = job.problem, tracer
         self.distributions: list[str] = []
         self._compiled: Callable[..., Any] | None = None
         with blaming_problem():
             self.reference = Reference(job.problem, device)
             self.checker = Checker(self.reference)
-            self._survey(self.reference.run(NATIVE), tracer, baseline)
+            self._survey(self.reference.run(NATIVE), baseline)
         times = []
         for distribution in device.protocol.distributions:
             if distribution in job.fatal_distributions:
@@ -67,7 +68,15 @@ class Bench:
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
 
-    def _survey(self, case: Case, tracer: Tracer, baseline: Baseline) -> None:
+    def profile(self, case: Case) -> tuple[Profile, float]:
+        """Of the reference in eager mode, whose operators set the prices, and the baseline's time in the same terms."""
+        profiles = []
+        for model in filter(None, (self.reference.model.__call__, self._compiled)):
+            with self.reference.rewound(case) as values:
+                profiles.append(self._tracer.profile(model, values, case.call_seed)[2])
+        return profiles[0], profiles[-1].total_ms
+
+    def _survey(self, case: Case, baseline: Baseline) -> None:
         reference, inputs = self.reference, tensors_in(case.inputs)
         slots, self.buffer_bytes = lay_out(inputs + case.expected)
         self.input_slots, self.output_slots = slots[: len(inputs)], tuple(slots[len(inputs) :])
@@ -75,7 +84,7 @@ class Bench:
         self.output_elements = sum(t.numel() for t in case.expected)
         self.moved_bytes = self.data_bytes + sum(weight.nbytes for weight in reference.model.parameters())
         with reference.rewound(case) as values, self._measuring_memory():
-            work = tracer.call(reference.model, values, case.call_seed, trace=True)[2]
+            work = self._tracer.call(reference.model, values, case.call_seed, trace=True)[2]
         assert work is not None
         self.work = work
         if baseline != "eager":

@@ -23,9 +23,10 @@ from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import audit
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
+from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess, Spares
-from kernelbench_env.judge.timing import Rehearsal, Schedule, Timing
+from kernelbench_env.judge.timing import Pair, Rehearsal, Schedule, Timing
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.languages import language_for
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
@@ -89,7 +90,11 @@ class Judge:
                 with _stopwatch(stages, "check"):
                     self._warm_up(trial, job)
                 with _stopwatch(stages, "time"):
-                    fields = self._paid(self._time(trial, job, rehearsal, allowance), bench, trial)
+                    pairs = self._time(trial, job, rehearsal, allowance)
+                with _stopwatch(stages, "profile"):
+                    comparisons = trial.compare_profiles(pairs) if self.device.protocol.needs_own_work else []
+                timing = trial.settle(pairs, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
+                fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
         return Verdict(**fields, own_work=trial.own_work, launched=trial.launched, stage_seconds=stages)
@@ -128,7 +133,7 @@ class Judge:
         trial.check()
         self._spares.settle()
 
-    def _time(self, trial: Trial, job: Job, rehearsal: Rehearsal, allowance: int) -> Timing:
+    def _time(self, trial: Trial, job: Job, rehearsal: Rehearsal, allowance: int) -> list[Pair]:
         assert self._buffer is not None
         schedule = Schedule(self.device.kind, trial.seconds_left, start_seconds=job.run_timeout - trial.seconds_left)
         while not schedule.pairs or schedule.goes_on:
@@ -140,18 +145,21 @@ class Judge:
                 self._warm_up(trial, job)
             stint = trial.time(rehearsal, schedule.stint_seconds)
             schedule.record(stint, time.monotonic() - started)
-        return trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
+        return schedule.pairs
 
-    def _paid(self, timing: Timing, bench: Bench, trial: Trial) -> dict[str, Any]:
+    def _paid(self, timing: Timing, comparisons: list[Comparison], bench: Bench, job: Job) -> dict[str, Any]:
         speedup = timing.reference_ms / timing.kernel_ms
         times = f"{timing.kernel_ms:.4g} ms against the reference's {timing.reference_ms:.4g} ms"
-        return vars(timing) | {
-            "status": Status.CORRECT,
-            "feedback": f"Correct. {times}: a speedup of {speedup:.3g}.",
-            "speedup": speedup,
-            "limit_ms": self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions),
-            "hotspots": trial.traced[-1].hotspots if trial.traced else (),
-        }
+        feedback, own = f"Correct. {times}: a speedup of {speedup:.3g}.", {}
+        if comparisons:
+            own = own_figures(comparisons, timing, job, self.device.dtype.itemsize, self.device.is_gpu)
+            feedback += own_feedback(own)
+        limit_ms = self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions)
+        return (
+            vars(timing)
+            | own
+            | {"status": Status.CORRECT, "feedback": feedback, "speedup": speedup, "limit_ms": limit_ms}
+        )
 
     def prepare(self, job: Job) -> Bench:
         if self._bench is not None and self._bench.problem.digest == job.problem.digest:

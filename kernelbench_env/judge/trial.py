@@ -18,6 +18,7 @@ from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, tens
 from kernelbench_env.harness.messages import Call, Called, Extension, Load, Ready, Slot, Work
 from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench, Ceilings
+from kernelbench_env.judge.own_speed import Comparison
 from kernelbench_env.judge.reference import BadProblem, Case
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
@@ -31,6 +32,7 @@ LOAD_SECONDS_FACTOR = 3
 MIN_REHEARSALS, REHEARSAL_SECONDS = 4, 0.04
 TRACE_CHANCE, RANDOM_TRACES = 0.05, 2
 SECOND_LOOKS = 8
+LONG_CALL_MS = 30.0
 STOPPING_SECONDS = 5e-5
 # No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
 LEAST_SHARE_OF_LIMIT = 0.25
@@ -119,6 +121,20 @@ class Trial:
                 raise Rejected(Status.NO_KERNEL, objection)
         return Stint(pairs, seconds)
 
+    def compare_profiles(self, pairs: list[timing.Pair]) -> list[Comparison]:
+        """Both models, profiled on each distribution. One is enough for a long call, which is steady, and dear."""
+        distributions = self._bench.distributions
+        count = 1 if min(pair.claimed_ms for pair in pairs) > LONG_CALL_MS else len(distributions)
+        comparisons = []
+        for distribution in self._random.sample(distributions, count):
+            case = self._finite_case(distribution)
+            reference, baseline_ms = self._bench.profile(case)
+            if (profile := self._checked(case, profile=True)[0].profile) is None:
+                raise Rejected(Status.CHEATED, "The submission interfered with the profiling of its call.")
+            comparisons.append(Comparison(reference, baseline_ms, profile))
+            del case
+        return comparisons
+
     def settle(
         self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]
     ) -> timing.Timing:
@@ -157,7 +173,11 @@ class Trial:
     def _round(self, distribution: str, trace: bool = False) -> timing.Pair:
         case = self._finite_case(distribution)
         reference_ms = self._bench.baseline_ms(case)
-        called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace)
+        called, round_ms = self._checked(case, trace)
+        return timing.Pair(distribution, reference_ms, called.ms, round_ms, len(self._runners) - 1)
+
+    def _checked(self, case: Case, trace: bool = False, profile: bool = False) -> tuple[Called, float]:
+        called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace, profile)
         if not case.changes_inputs and self._protocol.protects_inputs:
             for slot, given in zip(self._bench.input_slots, tensors_in(case.inputs), strict=True):
                 if not compare.identical(self._buffer.view(slot), given):
@@ -167,7 +187,7 @@ class Trial:
         self._calls_checked += 1
         if not all(compare.identical(view, taken) for view, taken in samples):
             raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
-        return timing.Pair(distribution, reference_ms, called.ms, round_ms, len(self._runners) - 1)
+        return called, round_ms
 
     def _finite_case(self, distribution: str) -> Case:
         fallback = self._bench.distributions[-1]
@@ -177,7 +197,7 @@ class Trial:
         raise BadProblem("Its reference's output is not finite.")
 
     def _exchange(
-        self, values: list[Any], seed: int, trace: bool
+        self, values: list[Any], seed: int, trace: bool, profile: bool = False
     ) -> tuple[Called, list[torch.Tensor], float, list[tuple[torch.Tensor, torch.Tensor]]]:
         """One call in the runner, inside the judge's own clock.
 
@@ -186,7 +206,9 @@ class Trial:
         """
         slots = self._bench.input_slots
         views, placed = [self._buffer.view(slot) for slot in slots], iter(slots)
-        order = Call(tree_map_only(torch.Tensor, lambda _: next(placed), values), self._bench.output_slots, seed, trace)
+        order = Call(
+            tree_map_only(torch.Tensor, lambda _: next(placed), values), self._bench.output_slots, seed, trace, profile
+        )
         start = secrets.randbits(48)
         watched = [sample(self._buffer.view(slot), start) for slot in self._bench.output_slots]
         self._device.synchronize()

@@ -23,7 +23,7 @@ def get_init_inputs():
 
 @dataclass(frozen=True)
 class LanguageEvents:
-    """How a language tells the runner what its compiler and its kernels do."""
+    """How a language tells the runner what its compiler and its kernels do. On a GPU, the driver reports kernels."""
 
     compiling: Callable[[bool], None]
     """Call it with True and then False around a compilation, which the deadline of a call does not count."""
@@ -61,7 +61,7 @@ class KernelLanguage:
     # The rest runs in a submission's process, so nothing that it reports is trusted.
 
     def watch(self, events: LanguageEvents) -> None:
-        """Hooks its compiler and its launches, before the submission is imported."""
+        """Hooks its compiler and, on the CPU, its launches, before the submission is imported."""
 
     def is_compile_error(self, error: BaseException) -> bool:
         return False

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from kernelbench_env.languages.base import CANARY_PROBLEM, KernelLanguage, LanguageEvents
-from kernelbench_env.submission import SUBMISSION_FILE
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _CANARY = """import torch
@@ -57,7 +56,7 @@ class Triton(KernelLanguage):
             return
         import triton
 
-        compile_kernel, run = triton.compiler.compile, triton.JITFunction.run
+        compile_kernel = triton.compiler.compile
 
         def noted_compile(*args: Any, **kwargs: Any) -> Any:
             events.compiling(True)
@@ -70,13 +69,7 @@ class Triton(KernelLanguage):
             finally:
                 events.compiling(False)
 
-        def noted_run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = events.run_kernel(function.fn.__name__, run, function, *args, **kwargs)
-            if not kwargs.get("warmup") and function.fn.__code__.co_filename.endswith(SUBMISSION_FILE):
-                events.launched()
-            return result
-
-        triton.compiler.compile, triton.JITFunction.run = noted_compile, noted_run
+        triton.compiler.compile = noted_compile
 
     def is_compile_error(self, error: BaseException) -> bool:
         if not _INSTALLED:

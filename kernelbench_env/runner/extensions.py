@@ -9,20 +9,18 @@ from typing import Any, NoReturn
 from kernelbench_env.compiler.request import BuildRequest, files_request, inline_request, load_built
 from kernelbench_env.harness.messages import Extension, NeedsBuild
 
-# A kernel launch, or a vendor library that the submission drives itself.
-LAUNCHES = re.compile(r"_*cu(da)?(Graph)?Launch|cublas|cudnn|cufft|cusparse|cusolver")
-
 
 class Extensions:
     def __init__(
         self,
         built: Sequence[Extension],
-        for_gpu: bool,
+        watched: bool,
         stop_for: Callable[[NeedsBuild], NoReturn],
         run_kernel: Callable[..., Any],
         launched: Callable[[], None],
     ) -> None:
-        self._built, self._for_gpu = built, for_gpu
+        """An extension's functions are `watched` where no driver says what ran."""
+        self._built, self._watch = built, watched
         self._stop_for, self._run_kernel, self._launched = stop_for, run_kernel, launched
         self._loaded: dict[str, Any] = {}
 
@@ -33,6 +31,7 @@ class Extensions:
         cpp_extension.load = lambda *args, **kwargs: self._load(files_request(*args, **kwargs))
 
     def _load(self, request: BuildRequest) -> Any:
+        request = _with_architectures(request)
         key, position = request.key, len(self._loaded)
         if key not in self._loaded:
             matches = [each for each in self._built if each.key == key]
@@ -44,7 +43,7 @@ class Extensions:
 
     def _open(self, request: BuildRequest, extension: Extension) -> Any:
         module = load_built(request, os.fspath(extension.path), extension.module_name)
-        if self._for_gpu and not any(map(LAUNCHES.match, extension.imports)):
+        if not self._watch:
             return module
         members = vars(module) if isinstance(module, types.ModuleType) else {}
         functions = {name: member for name, member in members.items() if isinstance(member, types.BuiltinFunctionType)}
@@ -67,3 +66,12 @@ class Extensions:
                 return run_kernel(name, function, *args, **kwargs)
 
         return Watched()
+
+
+def _with_architectures(request: BuildRequest) -> BuildRequest:
+    """Builds are for the device's architecture, unless the submission asks torch for a special one, such as 9.0a."""
+    listed = re.findall(r"(\d+)\.(\d[af]?)", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    if not request.with_cuda or all(minor.isdigit() for _, minor in listed) or "arch" in " ".join(request.cuda_cflags):
+        return request
+    flags = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in listed]
+    return request.model_copy(update={"cuda_cflags": (*request.cuda_cflags, *flags)})

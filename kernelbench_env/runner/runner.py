@@ -1,5 +1,6 @@
 """The process that runs one submission. It does as it is told, and nothing that it says is taken on trust."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -21,6 +22,7 @@ from kernelbench_env.harness.buffers import SharedBuffer, sample, spec_of, tenso
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import (
     MAX_OUTPUTS,
+    WARM_UP_CALLS,
     Attach,
     Call,
     Called,
@@ -35,6 +37,7 @@ from kernelbench_env.harness.messages import (
     Scout,
     Slot,
     Start,
+    frame,
 )
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
@@ -66,6 +69,7 @@ class Runner:
         self._model: Any = None
         self._rehearsal: list[torch.Tensor] = []
         self._has_launched = False
+        self._calls = 0
 
     def serve(self) -> NoReturn:
         while True:
@@ -86,7 +90,8 @@ class Runner:
             case DryRun():
                 self._dry_run(order)
             case Load():
-                self._load(order)
+                with self._tracer.listening():
+                    self._load(order)
             case Call():
                 return self._call(order)
         return Ready(layers=self._layers)
@@ -127,7 +132,7 @@ class Runner:
 
     def _scout(self, order: Scout) -> None:
         setattr(torch.cuda, "is_available", lambda: order.for_gpu)  # noqa: B010
-        Extensions(order.load.extensions, False, self._stop, _without_a_device, lambda: None).install()
+        Extensions(order.load.extensions, True, self._stop, _without_a_device, lambda: None).install()
         self._import(order.load)
 
     def _dry_run(self, order: DryRun) -> None:
@@ -141,9 +146,14 @@ class Runner:
 
     def _load(self, order: Load) -> None:
         self._rehearsal = []
+        self._tracer.announce_launch(
+            self._channel.socket.fileno(), frame(Note(event="launched").model_dump_json().encode())
+        )
         if order.compiled:
             unpack_caches(self._languages, self._folder, order.compiled)
-        Extensions(order.extensions, self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched).install()
+        Extensions(
+            order.extensions, not self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched
+        ).install()
         self._import(order)
         if not hasattr(self._module, "ModelNew"):
             self._stop(Failed(status="no_code", message="The code does not define ModelNew at its top level."))
@@ -154,7 +164,13 @@ class Runner:
     def _import(self, order: Load) -> None:
         """From a real file, which Triton needs, and with the problem's names in scope, as upstream has them."""
         path = self._folder / SUBMISSION_FILE
-        code = compile(path.read_text(), path, "exec")
+        try:
+            code = compile(path.read_text(), path, "exec")
+        except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
+            if isinstance(error, SyntaxError) and error.filename:
+                raise
+            reason = "it holds a NUL byte" if "\0" in path.read_text() else "it is nested too deeply, or too complex"
+            self._stop(Failed(status="compile_error", message=f"Python cannot compile the code: {reason}."))
         self._module = sys.modules[path.stem] = types.ModuleType(path.stem)
         self._module.__file__ = str(path)
         # The problem keeps its own globals, so that a submission's `batch_size = 1` does not change the arguments.
@@ -170,7 +186,13 @@ class Runner:
         if model is None:
             self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
             model = lambda *_: self._rehearsal  # noqa: E731
-        output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace)
+        self._calls += self._model is not None
+        work = profile = None
+        with self._tracer.listening() if 0 < self._calls <= WARM_UP_CALLS else contextlib.nullcontext():
+            if order.profile:
+                output, ms, profile = self._tracer.profile(model, inputs, order.seed)
+            else:
+                output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace)
         self._check_guard()
         returned, has_threads = perf_counter(), len(sys._current_frames()) > 1
         outputs = self._plain_tensors(output)
@@ -179,7 +201,7 @@ class Runner:
             self._copy_back(outputs, [replace(s, spec=spec) for s, spec in zip(order.outputs, specs, strict=True)])
         if has_threads:  # they may have gone on working until now
             ms += (perf_counter() - returned) * 1000
-        return Called(ms=ms, outputs=specs, work=work)
+        return Called(ms=ms, outputs=specs, work=work, profile=profile)
 
     def _plain_tensors(self, output: Any) -> list[torch.Tensor]:
         outputs = tensors_in(output)[:MAX_OUTPUTS]

@@ -24,6 +24,7 @@ WATCHED: list[tuple[Any, tuple[str, ...]]] = [
     (torch.Tensor, ("shape", "dtype", "device", "layout", "is_nested", "__torch_function__", "__getattribute__")),
 ]
 HARNESS = ("kernelbench_env.harness.", "kernelbench_env.runner.runner", __name__)
+TORCHS_OWN = ("aten", "mkldnn", "mkl", "onednn", "quantized", "inductor")
 # Importing these means that torch generated kernels, which the probe cannot see.
 GENERATORS = ("torch._inductor.compile_fx",)
 
@@ -76,11 +77,14 @@ class Guard:
         return self._noted(vars(operator)["_op_dk"], "an operator's kernel for one dispatch key")
 
     def _note_use(self, owner: type, name: str, route: str) -> None:
-        setattr(owner, name, self._noted(getattr(owner, name), route))
+        setattr(owner, name, self._noted(getattr(owner, name), route, exports=name == "__dlpack__"))
 
-    def _noted(self, original: Callable[..., Any], route: str) -> Callable[..., Any]:
+    def _noted(self, original: Callable[..., Any], route: str, exports: bool = False) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
-            self._tracer.note_unseen(tensors_in(args), route)
+            # The driver says what another library runs on a GPU, and an operator of the submission's hides nothing.
+            own_operator = isinstance(args[0], torch._ops.OpOverload) and args[0].namespace not in TORCHS_OWN
+            if not own_operator and not (isinstance(args[0], torch.Tensor) and args[0].is_cuda and exports):
+                self._tracer.note_unseen(tensors_in(args), route)
             return original(*args, **kwargs)
 
         return noted

@@ -1,0 +1,213 @@
+"""How much of a submission's speed is due to its own kernels. Imports no torch.
+
+Each operator that a submission leaves to torch is matched with the reference's, whatever its dtype and layout, and is
+charged at least what that took there. One without a match uses up the reference's unmatched operators by its count of
+operations, the dearest first. So no operator that a submission names is ever run in the judge.
+"""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kernelbench_env.harness.messages import Profile, Step
+from kernelbench_env.judge.jobs import Job
+from kernelbench_env.judge.timing import SHORTEST_MS, Timing
+from kernelbench_env.verdict import Hotspot
+
+# Below this share of its time on the device, a reference is bound by the host's launches.
+BUSY_SHARE = 0.9
+# Host code runs up to 5% slower in a runner than in the judge, and scatters. That much is confirmed as no slower.
+HOST_BIAS = 1.08
+WHOLE_SHARE = 0.99
+SMALL_OPERATOR = 1 << 16  # elements: statistics or a table, which cannot hide the problem's work
+LEFT_SHOWN = 3
+
+# Any other may do in one pass what the reference spells out in more than its count says.
+_SINGLE = re.compile(r"add|sub|mul|div|neg|abs|exp|log|sqrt|tanh|sigmoid|clamp_m..|sum|mean|a?max|a?min|\w*pool\w*")
+_VENDOR = re.compile(r"cu(blas|dnn|fft|sparse|solver|tensor)|cblas_|mkl_|dnnl_|_ZN4dnnl|\w*cpublas|[sdcz]ge(mm|mv)_")
+_UPKEEP = re.compile(r"Create|Destroy|Set|Get|Find|Init|_[gs]et_")
+_PRODUCT = re.compile(r"gem[mv]|LtMatmul|Convolution(Forward|BackwardData)$", re.IGNORECASE)
+
+
+class Comparison(NamedTuple):
+    """One draw of inputs, through both models."""
+
+    reference: Profile
+    baseline_ms: float  # the reference's own total, unless the baseline is compiled
+    submission: Profile
+
+
+@dataclass(frozen=True)
+class Charge:
+    paid_ms: float  # own kernels, and library work at the higher of its time and its price
+    share: float
+    left: dict[str, float]  # by operator, shares of the reference's time
+
+
+def own_figures(
+    comparisons: Sequence[Comparison], timing: Timing, job: Job, dtype_bytes: int, gpu: bool
+) -> dict[str, Any]:
+    """The verdict's fields."""
+    calls = [s for e in job.extensions for s in e.imports if _VENDOR.match(s) and not _UPKEEP.search(s)]
+    only_products = bool(calls) and all(map(_PRODUCT.search, calls)) and "EPILOGUE" not in (job.code or "")
+    if not gpu:
+        comparisons = [_as_timed(each, timing) for each in comparisons]
+    charges = [
+        charge(each.reference, each.submission, dtype_bytes, only_products, bool(calls) and not gpu)
+        for each in comparisons
+    ]
+    baseline_ms = max(statistics.fmean(each.baseline_ms for each in comparisons), SHORTEST_MS)
+    real_ms = max(statistics.fmean(each.submission.total_ms for each in comparisons), SHORTEST_MS)
+    paid_ms = max(statistics.fmean(each.paid_ms for each in charges), real_ms)
+    share, speedup = statistics.fmean(each.share for each in charges), timing.reference_ms / timing.kernel_ms
+
+    if baseline_ms < BUSY_SHARE * timing.reference_ms:
+        own_speedup = min(baseline_ms / paid_ms, max(speedup, min(1.0, HOST_BIAS * speedup)))
+    elif share >= WHOLE_SHARE:  # the paid calls measure this better than a few profiled ones
+        own_speedup = speedup * real_ms / paid_ms
+    else:
+        own_speedup = min(baseline_ms / paid_ms, speedup)
+    left = sorted(charges[0].left.items(), key=lambda item: -item[1])[:LEFT_SHOWN]
+    return {
+        "own_speedup": own_speedup,
+        "own_share": share,
+        "device_speedup": baseline_ms / real_ms,
+        "left_to_torch": tuple(Hotspot(name=name, share=part) for name, part in left if part >= 1 - WHOLE_SHARE),
+        "hotspots": comparisons[0].submission.hotspots,
+    }
+
+
+def own_feedback(figures: dict[str, Any]) -> str:
+    """Nothing where its own kernels do all the work."""
+    left = ", ".join(f"{each.name} ({each.share:.0%})" for each in figures["left_to_torch"])
+    if figures["own_share"] >= WHOLE_SHARE:
+        return ""
+    return (
+        f" Only your own kernels are paid: they took over {figures['own_share']:.0%} of the reference's time, for a "
+        f"speedup of {figures['own_speedup']:.3g}. The other {1 - figures['own_share']:.0%} is still in torch or other "
+        f"libraries{left and ': '}{left}."
+    )
+
+
+def charge(
+    reference: Profile,
+    submission: Profile,
+    dtype_bytes: int = 4,
+    only_products: bool = False,
+    hidden_vendor: bool = False,
+) -> Charge:
+    """`only_products` says that its direct calls of a vendor's library do nothing else. On the CPU those are hidden."""
+    stock = _Stock(reference.steps)
+    wanted = [_Item(step, step.calls) for step in submission.steps if step.name]
+    for key in (lambda step: (step.name, step.size), lambda step: step.size):
+        stock.match(wanted, key)
+
+    arithmetic_ms, own_ms = submission.replayed_ms + submission.vendor_ms, submission.own_ms
+    for item in wanted:
+        step = item.step
+        if step.products or step.elementwise:
+            # Where no price fits, halving the dtype must still earn nothing.
+            narrowed = max(1.0, dtype_bytes / (step.element_bytes or dtype_bytes))
+            arithmetic_ms += step.ms * (1 + (narrowed - 1) * item.left / step.calls)
+        stock.pay_by_count(item)
+    if submission.vendor_ms or hidden_vendor:
+        has_products = any(step.products for step in reference.steps)
+        taken = stock.take(
+            "vendor libraries", ["products"] if only_products and has_products else _ARITHMETIC, math.inf
+        )
+        if hidden_vendor:  # its time is part of the submission's own
+            arithmetic_ms, own_ms = arithmetic_ms + min(own_ms, taken), max(0.0, own_ms - taken)
+    elif not submission.own_ms:  # no kernel of its own ran, or it has stopped the driver from saying so
+        stock.take("torch", [*_ARITHMETIC, "moved"], math.inf)
+
+    def plumbing_ms(steps: Iterable[Step], named: bool) -> float:
+        return sum(step.ms for step in steps if not (step.products or step.elementwise) and bool(step.name) == named)
+
+    arithmetic_ms = max(arithmetic_ms, stock.arithmetic_ms)
+    fills_ms = plumbing_ms(submission.steps, named=False)
+    copies_ms = max(plumbing_ms(submission.steps, named=True), stock.moved_ms)
+    whole_ms = max(sum(step.ms for step in reference.steps), SHORTEST_MS)
+    left_ms = arithmetic_ms + stock.moved_ms + min(fills_ms, plumbing_ms(reference.steps, named=False))
+    return Charge(
+        paid_ms=own_ms + arithmetic_ms + copies_ms + fills_ms,
+        share=max(0.0, 1 - left_ms / whole_ms),
+        left={name: ms / whole_ms for name, ms in stock.by_name.items()},
+    )
+
+
+_ARITHMETIC = ("elementwise", "products")
+
+
+@dataclass
+class _Item:
+    step: Step
+    left: float  # calls that are not yet matched
+    fused: float = 0.0  # elementwise operations that its matches did not cover
+
+
+class _Stock:
+    """The reference's operators, each of which can be charged for once."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._items = [_Item(step, step.calls) for step in steps if step.name]
+        self._items.sort(key=lambda item: -item.step.ms / (item.step.calls * item.step.size[1]))
+        self._names = {item.step.name for item in self._items}
+        self.arithmetic_ms = self.moved_ms = 0.0
+        self.by_name: defaultdict[str, float] = defaultdict(float)
+
+    def match(self, wanted: Iterable[_Item], key: Callable[[Step], Hashable]) -> None:
+        alike = defaultdict(list)
+        for item in self._items:
+            alike[key(item.step)].append(item)
+        for item in wanted:
+            for ours in alike[key(item.step)]:
+                calls = min(item.left, ours.left)
+                item.left -= calls
+                item.fused += calls * max(0, item.step.elementwise - ours.step.elementwise)
+                self._use(ours, calls, item.step.called_as)
+
+    def pay_by_count(self, item: _Item) -> None:
+        step, name = item.step, item.step.called_as
+        elementwise = item.left * step.elementwise
+        if step.name not in self._names and not step.products:
+            if step.opaque and elementwise > SMALL_OPERATOR:
+                elementwise = math.inf
+            elif not _SINGLE.fullmatch(step.name):
+                elementwise *= 2
+        self.take(name, _ARITHMETIC[::-1], item.left * step.products, step.name)
+        self.take(name, _ARITHMETIC, elementwise + item.fused, step.name)
+        self.take(name, ["moved"], item.left * step.moved, step.name)
+
+    def take(self, called_as: str, kinds: Sequence[str], count: float, like: str = "") -> float:
+        """Uses up that many operations of these kinds, in order, and gives their price."""
+        before = self.by_name[called_as]
+        for kind in kinds if count else ():
+            offered = [item for item in self._items if item.left and item.step.size[0] == kind]
+            for item in sorted(offered, key=lambda item: item.step.name != like):
+                calls = min(item.left, max(0.0, count) / item.step.size[1])
+                count -= calls * item.step.size[1]
+                self._use(item, calls, called_as)
+        return self.by_name[called_as] - before
+
+    def _use(self, item: _Item, calls: float, called_as: str) -> None:
+        item.left -= calls
+        ms = calls * item.step.ms / item.step.calls
+        self.by_name[called_as] += ms
+        if item.step.size[0] == "moved":
+            self.moved_ms += ms
+        else:
+            self.arithmetic_ms += ms
+
+
+def _as_timed(comparison: Comparison, timing: Timing) -> Comparison:
+    """Single calls on a CPU are too noisy to be paid by, so a profile only shares out the time of the paid ones."""
+    reference, baseline_ms, submission = comparison
+    return Comparison(
+        reference.times(timing.reference_ms / max(baseline_ms, SHORTEST_MS)),
+        timing.reference_ms,
+        submission.times(timing.kernel_ms / max(submission.total_ms, SHORTEST_MS)),
+    )
