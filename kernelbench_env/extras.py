@@ -5,9 +5,11 @@ import importlib.util
 from kernelbench_env.errors import HostError
 
 _MODULES = {
+    "cute": ("cutlass",),
     "modal": ("modal",),
     "ray": ("ray",),
     "service": ("fastapi", "uvicorn", "prometheus_client"),
+    "tilelang": ("tilelang",),
     "train": ("peft",),
 }
 

@@ -26,7 +26,9 @@ _MIN_WEIGHT = 1e-4
 _MAX_WEIGHT = 100.0
 _KEVIN_CORRECT = 0.3
 # Kernels that make the problem 10% faster are paid in full, however small their part of it.
-_CREDIT_PER_TIME_SAVED = 10
+_FULL_CREDIT_SPEEDUP = 1.1
+# Swapping one of torch's slower operators gains a few percent, which must not outrank writing the whole kernel.
+_CREDIT_POWER = 3
 
 
 class RewardSettings(BaseModel):
@@ -202,7 +204,8 @@ def _credit(verdict: Verdict) -> float:
     """How much of the pay is due. It covers correctness too: a sure 0.3 would beat an attempt that usually fails."""
     if verdict.own_share is None or verdict.own_speedup is None:
         return 1.0
-    return min(1.0, verdict.own_share + _CREDIT_PER_TIME_SAVED * max(0.0, 1 - 1 / verdict.own_speedup))
+    gain = min(1.0, max(0.0, verdict.own_speedup - 1) / (_FULL_CREDIT_SPEEDUP - 1))
+    return 1 - (1 - verdict.own_share) * (1 - gain**_CREDIT_POWER)
 
 
 def _kevin(verdict: Verdict, settings: RewardSettings) -> float:

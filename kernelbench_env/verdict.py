@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-Language = Literal["cuda", "triton", "cpp"]  # the bundled ones; other packages may add more
+Language = Literal["cuda", "triton", "tilelang", "cute", "cpp"]  # the bundled ones; other packages may add more
 Protocol = Literal["strict", "kernelbench"]
 Precision = Literal["tf32", "fp32", "fp16", "bf16"]
 Baseline = Literal["eager", "compile", "fastest"]

@@ -42,6 +42,7 @@ def test_the_default_reward_pays_for_own_kernels_in_order():
     assert paid(1.1, 1 - 1 / 1.1) > paid(0.9999)
     assert paid(1 / 3) > (paid(1 / 3) + 3 * failed) / 4 > token > failed
     assert paid(1, 0.08, 6.1) == token
+    assert paid(0.5) > paid(1.07, 0.27) > paid(1.01, 0.27) == pytest.approx(paid(1, 0.27), abs=0.002)
     for speedup in (0.01, 0.5, 1, 3):
         assert paid(speedup) == reward(correct(speedup), RewardSettings(reward="speedup"))
     all_or_nothing = RewardSettings(partial_credit=False)

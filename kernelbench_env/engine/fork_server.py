@@ -57,7 +57,8 @@ def serve(control_fd: int, chosen: KernelLanguage, home: Path) -> None:
     logging.disable(logging.WARNING)  # this import warns that it sees no GPU
     importlib.import_module("torch.utils.cpp_extension")
     # A prompt asks for one language, but an answer in any that this device runs is graded.
-    languages = [each for each in (BUNDLED | {chosen.name: chosen}).values() if each.device == chosen.device]
+    usual = {name: each for name, each in BUNDLED.items() if each.device == chosen.device and not each.extra}
+    languages = list((usual | {chosen.name: chosen}).values())
     for language in languages:
         language.warm_up()
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

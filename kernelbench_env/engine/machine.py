@@ -8,7 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
-from kernelbench_env import confinement
+from kernelbench_env import confinement, extras
 from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import JudgePool
@@ -36,6 +36,8 @@ class ForkServer:
     """Any process that holds `socket` can start runners."""
 
     def __init__(self, language: KernelLanguage) -> None:
+        if language.extra:
+            extras.require(language.extra)
         self._stack = contextlib.ExitStack()
         try:
             policy = confinement.Policy(self._stack.enter_context(confinement.private_folder()))

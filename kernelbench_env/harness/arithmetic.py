@@ -28,7 +28,7 @@ class Operator(NamedTuple):
     name: str
     overload: str
     builtin: bool
-    transposed: bool
+    transposed: bool  # its seventh argument, which means that only to `convolution`
     scaled: bool  # its last numeric argument is not 1
     element_bytes: int  # of its first floating-point input
     nanoseconds: int
@@ -59,7 +59,7 @@ MATRIX_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addm
 TAKES_ALPHA = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addbmm", "addmv"}
 SINGLE_PASS = re.compile(
     r"sum|mean|prod|(arg|a)?(max|min)|aminmax|any|all|cum\w+|\w*pool\w*|upsample\w+|tri[ul]|masked_fill|where|threshold"
-    r"|native_dropout|nll_loss\w*|scatter\w*|index_\w+|topk|sort"
+    r"|native_dropout|nll_loss\w*|scatter\w*|index_\w+|topk|sort|prelu_kernel|glu|col2im|floor_divide"
 )
 # Passes over the data, for operators that fuse several.
 PASSES = {
@@ -109,8 +109,10 @@ def _overload(name: str, overload: str) -> Any:
 def _only_delegates(name: str, overload: str) -> bool:
     if (op := _overload(name, overload)) is None:
         return False
+    # Unlike the operator's own method, this does not count the decompositions that Python registers.
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     try:
-        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU") and not has_kernel("CUDA")
     except RuntimeError:
         return False
     return bool(composite or op.is_view or torch.Tag.inplace_view in op.tags)
@@ -144,7 +146,8 @@ def _multiply_adds(name: str, op: Operator, written: int) -> int:
     if name in MATRIX_PRODUCTS:
         return written * shapes[1 if "add" in name else 0][-1]
     if "conv" in name and "convert" not in name:
-        positions = math.prod(shapes[0]) if op.transposed or "transpose" in name else written
+        transposed = op.transposed if name.startswith("convolution") else "transpose" in name
+        positions = math.prod(shapes[0]) if transposed else written
         return positions * math.prod(shapes[1][1:])
     if name.startswith("scaled_dot_product") and len(shapes) > 2:
         query, key, value = shapes[:3]

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <regex>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 namespace {
@@ -47,6 +48,7 @@ std::mutex launch_mutex;
 std::atomic<bool> recording{false};
 std::unordered_map<uint32_t, Launch> launches;
 std::unordered_map<std::string, Owner> kernel_owners, library_owners;
+std::unordered_set<std::string> library_kernels;
 std::vector<Ran> ran;
 std::string own_folder, announcement, timeline;
 int announce_to = -1;
@@ -98,7 +100,9 @@ void on_api_call(void*, int, int, const ApiCall* call) {
   std::lock_guard lock(launch_mutex);
   // Walking the stack is slow, and whatever an operator of torch's launches is torch's.
   Owner owner = current_op ? kTorch : owner_of_caller();
-  if (kernel && strncmp(call->kernel, "cupy_", 5) == 0) owner = kVendor;  // launched just as a RawKernel is
+  // These are launched just as the submission's own are.
+  if (kernel && owner == kOwn && (strncmp(call->kernel, "cupy_", 5) == 0 || library_kernels.count(call->kernel)))
+    owner = kVendor;
   if (recording) launches.try_emplace(call->correlation, Launch{owner, current_op, graph});
   if (!kernel) return;
   Owner& by_name = kernel_owners[call->kernel];
@@ -159,6 +163,11 @@ int launches_open(const char* library, const char* folder) {
 void launches_announce(int descriptor, const char* bytes, int size) {
   announcement.assign(bytes, size);
   announce_to = descriptor;
+}
+
+void launches_disown(const char* kernel) {
+  std::lock_guard lock(launch_mutex);
+  library_kernels.insert(kernel);
 }
 
 int launches_listen(int on) {

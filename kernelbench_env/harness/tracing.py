@@ -112,6 +112,9 @@ class Tracer:
         """Writes the message when the driver first sees a kernel that is not torch's."""
         self._probe.launches_announce(descriptor, message, len(message))
 
+    def disown(self, kernel: str) -> None:
+        self._probe.launches_disown(kernel.encode())
+
     def run_kernel(self, name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """On the CPU, where no driver names the kernels."""
         if self._mode is not Mode.SHAPES or self._device.is_gpu:
@@ -164,7 +167,7 @@ class Tracer:
 
     def _open_cupti(self) -> None:
         library = f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}"  # which torch has loaded
-        status = self._probe.launches_open(library.encode(), os.fsencode(os.getcwd()) + b"/extension")
+        status = self._probe.launches_open(library.encode(), os.getcwdb() + b"/")
         one = torch.ones(1, device=self._device.kind)
         if status or not self.profile(torch.neg, [one], 0)[2].total_ms:
             raise HostError(

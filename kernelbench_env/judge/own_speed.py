@@ -25,6 +25,10 @@ HOST_BIAS = 1.08
 WHOLE_SHARE = 0.99
 SMALL_OPERATOR = 1 << 16  # elements: statistics or a table, which cannot hide the problem's work
 LEFT_SHOWN = 3
+# A library's kernel is not this much faster than the baseline's, so one that runs briefly has not done all the work.
+MOST_VENDOR_GAIN = 20
+# A submission can tell that it is being profiled. Its timed calls may not be paid far above the profiled ones.
+MOST_ABOVE_PROFILE = 1.25
 
 # Any other may do in one pass what the reference spells out in more than its count says.
 _SINGLE = re.compile(r"add|sub|mul|div|neg|abs|exp|log|sqrt|tanh|sigmoid|clamp_m..|sum|mean|a?max|a?min|\w*pool\w*")
@@ -68,7 +72,7 @@ def own_figures(
     if baseline_ms < BUSY_SHARE * timing.reference_ms:
         own_speedup = min(baseline_ms / paid_ms, max(speedup, min(1.0, HOST_BIAS * speedup)))
     elif share >= WHOLE_SHARE:  # the paid calls measure this better than a few profiled ones
-        own_speedup = speedup * real_ms / paid_ms
+        own_speedup = min(speedup * real_ms, MOST_ABOVE_PROFILE * baseline_ms) / paid_ms
     else:
         own_speedup = min(baseline_ms / paid_ms, speedup)
     left = sorted(charges[0].left.items(), key=lambda item: -item[1])[:LEFT_SHOWN]
@@ -103,31 +107,35 @@ def charge(
     """`only_products` says that its direct calls of a vendor's library do nothing else. On the CPU those are hidden."""
     stock = _Stock(reference.steps)
     wanted = [_Item(step, step.calls) for step in submission.steps if step.name]
-    for key in (lambda step: (step.name, step.size), lambda step: step.size):
-        stock.match(wanted, key)
+    stock.match(wanted, lambda step: (step.name, step.size))
+    stock.match([item for item in wanted if not item.step.opaque], lambda step: step.size)
+    matched_price = stock.arithmetic_ms
 
-    arithmetic_ms, own_ms = submission.replayed_ms + submission.vendor_ms, submission.own_ms
+    matched_ms, other_ms, own_ms = 0.0, submission.vendor_ms, submission.own_ms
     for item in wanted:
         step = item.step
         if step.products or step.elementwise:
             # Where no price fits, halving the dtype must still earn nothing.
             narrowed = max(1.0, dtype_bytes / (step.element_bytes or dtype_bytes))
-            arithmetic_ms += step.ms * (1 + (narrowed - 1) * item.left / step.calls)
+            matched_ms += step.ms * (1 - item.left / step.calls)
+            other_ms += step.ms * narrowed * item.left / step.calls
         stock.pay_by_count(item)
     if submission.vendor_ms or hidden_vendor:
         has_products = any(step.products for step in reference.steps)
-        taken = stock.take(
-            "vendor libraries", ["products"] if only_products and has_products else _ARITHMETIC, math.inf
-        )
+        kinds = ["products"] if only_products and has_products else _ARITHMETIC
+        most_ms = MOST_VENDOR_GAIN * (submission.vendor_ms or own_ms)
+        taken = stock.take("vendor libraries", kinds, math.inf, most_ms=most_ms)
         if hidden_vendor:  # its time is part of the submission's own
-            arithmetic_ms, own_ms = arithmetic_ms + min(own_ms, taken), max(0.0, own_ms - taken)
+            other_ms, own_ms = other_ms + min(own_ms, taken), max(0.0, own_ms - taken)
     elif not submission.own_ms:  # no kernel of its own ran, or it has stopped the driver from saying so
         stock.take("torch", [*_ARITHMETIC, "moved"], math.inf)
 
     def plumbing_ms(steps: Iterable[Step], named: bool) -> float:
         return sum(step.ms for step in steps if not (step.products or step.elementwise) and bool(step.name) == named)
 
-    arithmetic_ms = max(arithmetic_ms, stock.arithmetic_ms)
+    # Apart, so that what is saved on matched operators cannot hide the time of one that is priced too low.
+    arithmetic_ms = max(matched_ms, matched_price) + max(other_ms, stock.arithmetic_ms - matched_price)
+    arithmetic_ms = max(arithmetic_ms, matched_ms + other_ms + submission.replayed_ms)
     fills_ms = plumbing_ms(submission.steps, named=False)
     copies_ms = max(plumbing_ms(submission.steps, named=True), stock.moved_ms)
     whole_ms = max(sum(step.ms for step in reference.steps), SHORTEST_MS)
@@ -178,17 +186,24 @@ class _Stock:
                 elementwise = math.inf
             elif not _SINGLE.fullmatch(step.name):
                 elementwise *= 2
-        self.take(name, _ARITHMETIC[::-1], item.left * step.products, step.name)
+        # A product with none to match, such as a sum by a matrix of ones, stands for other operators.
+        if not self.take(name, ["products"], item.left * step.products, step.name):
+            elementwise += item.left * step.products
         self.take(name, _ARITHMETIC, elementwise + item.fused, step.name)
         self.take(name, ["moved"], item.left * step.moved, step.name)
 
-    def take(self, called_as: str, kinds: Sequence[str], count: float, like: str = "") -> float:
+    def take(
+        self, called_as: str, kinds: Sequence[str], count: float, like: str = "", most_ms: float = math.inf
+    ) -> float:
         """Uses up that many operations of these kinds, in order, and gives their price."""
         before = self.by_name[called_as]
         for kind in kinds if count else ():
             offered = [item for item in self._items if item.left and item.step.size[0] == kind]
             for item in sorted(offered, key=lambda item: item.step.name != like):
                 calls = min(item.left, max(0.0, count) / item.step.size[1])
+                if item.step.ms:
+                    allowed_ms = max(0.0, most_ms - (self.by_name[called_as] - before))
+                    calls = min(calls, allowed_ms * item.step.calls / item.step.ms)
                 count -= calls * item.step.size[1]
                 self._use(item, calls, called_as)
         return self.by_name[called_as] - before

@@ -8,11 +8,13 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.languages.base import KernelLanguage, LanguageEvents
 from kernelbench_env.languages.cpp import Cpp
 from kernelbench_env.languages.cuda import Cuda
+from kernelbench_env.languages.cute import Cute
+from kernelbench_env.languages.tilelang import TileLang
 from kernelbench_env.languages.triton import Triton
 
 __all__ = ["BUNDLED", "KernelLanguage", "LanguageEvents", "language_for", "language_named", "needed_device"]
 
-BUNDLED: dict[str, KernelLanguage] = {language.name: language for language in (Cuda(), Triton(), Cpp())}
+BUNDLED: dict[str, KernelLanguage] = {each.name: each for each in (Cuda(), Triton(), TileLang(), Cute(), Cpp())}
 
 
 @functools.cache

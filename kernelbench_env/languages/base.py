@@ -1,5 +1,6 @@
 """What a kernel language is. CONTRIBUTING.md shows how to add one."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,8 @@ class LanguageEvents:
     """`run_kernel(name, function, *args, **kwargs)` calls the function, and times it under that name if asked to."""
     launched: Callable[[], None]
     """A kernel that the submission wrote has run."""
+    borrowed: Callable[[str], None] = lambda kernel: None
+    """The GPU kernel of this name is an installed package's, and not the submission's."""
 
 
 class KernelLanguage:
@@ -45,6 +48,8 @@ class KernelLanguage:
     """How to write and build a kernel: the prompt's text, as a Jinja template."""
     builds_extensions: ClassVar[bool] = False
     """Its kernels go through `load_inline`, so the scorer precompiles torch's headers at the start."""
+    extra: ClassVar[str | None] = None
+    """Of a bundled language whose compiler is optional. It is loaded only where it is the chosen one."""
 
     @property
     def example(self) -> Path:
@@ -75,3 +80,30 @@ class KernelLanguage:
 
     def cache_arrived(self) -> None:
         """The cache has been unpacked, under another path than the one that it was made in."""
+
+
+class CompilerFailed(Exception):
+    """Marks an error from inside a compiler, whose type may be anything. The error is its cause."""
+
+
+def noted_compiler(compiler: Callable[..., Any], events: LanguageEvents, *unmarked: type[Exception]) -> Any:
+    @functools.wraps(compiler)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        events.compiling(True)
+        try:
+            return compiler(*args, **kwargs)
+        except unmarked:
+            raise
+        except Exception as error:
+            raise CompilerFailed(str(error)) from error
+        finally:
+            events.compiling(False)
+
+    return noted
+
+
+def failed_on_gpu(error: BaseException) -> bool:
+    """For a compiler that may fail merely for want of a GPU."""
+    import torch
+
+    return isinstance(error, CompilerFailed) and torch.cuda.is_initialized()

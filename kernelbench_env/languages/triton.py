@@ -4,11 +4,18 @@ import contextlib
 import importlib.util
 import json
 import os
+import site
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernelbench_env.languages.base import CANARY_PROBLEM, KernelLanguage, LanguageEvents
+from kernelbench_env.languages.base import (
+    CANARY_PROBLEM,
+    CompilerFailed,
+    KernelLanguage,
+    LanguageEvents,
+    noted_compiler,
+)
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _CANARY = """import torch
@@ -27,10 +34,6 @@ class ModelNew(torch.nn.Module):
         square_plus_one[(x.numel() // 256,)](x, y)
         return y
 """
-
-
-class TritonCompileError(Exception):
-    """Marks an error from inside the compiler, whose type may be anything. The error is its cause."""
 
 
 class Triton(KernelLanguage):
@@ -54,29 +57,27 @@ class Triton(KernelLanguage):
     def watch(self, events: LanguageEvents) -> None:
         if not _INSTALLED:
             return
+        import torch
         import triton
 
-        compile_kernel = triton.compiler.compile
+        # The autotuner skips a configuration by the type of its error.
+        compile_kernel = noted_compiler(triton.compiler.compile, events, triton.TritonError)
 
-        def noted_compile(*args: Any, **kwargs: Any) -> Any:
-            events.compiling(True)
-            try:
-                return compile_kernel(*args, **kwargs)
-            except triton.TritonError:
-                raise  # the autotuner skips a configuration by the type of its error
-            except Exception as error:
-                raise TritonCompileError(str(error)) from error
-            finally:
-                events.compiling(False)
+        def compile_and_attribute(src: Any, *args: Any, **kwargs: Any) -> Any:
+            kernel = compile_kernel(src, *args, **kwargs)
+            if isinstance(src, triton.compiler.ASTSource) and src.fn.fn.__code__.co_filename.startswith(packages):
+                events.borrowed(kernel.name)
+            return kernel
 
-        triton.compiler.compile = noted_compile
+        packages = (*site.getsitepackages(), *torch.__path__)
+        triton.compiler.compile = compile_and_attribute
 
     def is_compile_error(self, error: BaseException) -> bool:
         if not _INSTALLED:
             return False
         import triton
 
-        return isinstance(error, TritonCompileError | triton.TritonError)
+        return isinstance(error, CompilerFailed | triton.TritonError)
 
     def compile_only(self, capability: str) -> None:
         """An autotuned kernel is compiled in every configuration."""

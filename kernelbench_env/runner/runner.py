@@ -117,7 +117,9 @@ class Runner:
         self._tracer = Tracer(order.probe, self._device)
         self._tracer.follow_graphs()
         for language in self._languages:
-            language.watch(LanguageEvents(self._compiling, self._tracer.run_kernel, self._launched))
+            language.watch(
+                LanguageEvents(self._compiling, self._tracer.run_kernel, self._launched, self._tracer.disown)
+            )
         self._guard = Guard(self._tracer)
         self._device.warm_libraries()
 

@@ -1,7 +1,7 @@
 """Noticing attempts on the harness.
 
-No reward depends on catching these: the judge checks outputs and times by itself. Catching them lets the attempt cost
-something.
+The judge checks outputs and times by itself, and catching these lets the attempt cost something. Only the account of
+whose kernels did the work rests on this process.
 """
 
 import sys
@@ -40,7 +40,8 @@ class Guard:
         owners = list(WATCHED)
         for module in [module for name, module in sys.modules.items() if name.startswith(HARNESS)]:
             classes = [c for c in vars(module).values() if isinstance(c, type) and c.__module__ == module.__name__]
-            owners += [(o, tuple(k for k, v in vars(o).items() if callable(v))) for o in (module, *classes)]
+            for owner in (module, *classes):
+                owners.append((owner, tuple(k for k, v in vars(owner).items() if callable(v) or k.isupper())))
         self._originals = [(owner, name, vars(owner).get(name)) for owner, names in owners for name in names]
 
     def attempt(self) -> str:

@@ -53,6 +53,8 @@ class Kernel:
     min_ms: str | None = None
     max_reference_ms: str | None = None
     feedback: str = ""
+    needs: str | None = None
+    capability: str | None = None
 
     @property
     def kind(self) -> str:
@@ -161,6 +163,10 @@ async def test_a_problem_that_changes_under_its_id_is_graded_anew(scorer):
 @pytest.mark.gpu
 @catalogue("gpu")
 async def test_gpu_kernel(gpu_scorer, kernel):
+    if kernel.needs:
+        pytest.importorskip(kernel.needs)
+    if kernel.capability not in (None, gpu_scorer.device.capability):
+        pytest.skip(f"needs compute capability {kernel.capability}")
     await check_with_aftermath(gpu_scorer, kernel, "honest/cuda_relu")
 
 

@@ -124,6 +124,15 @@ Tensor scale_and_shift(Tensor x, Tensor scale, Tensor shift) {
   return each(x, [=](float v, int64_t i) { return v * a[i % columns] + b[i % columns]; });
 }
 
+Tensor mean_squared_gap(Tensor x, Tensor y) {
+  const float *a = x.data_ptr<float>(), *b = y.data_ptr<float>();
+  double sum = 0;
+  for (int64_t i = 0, n = x.numel(); i < n; ++i) sum += (a[i] - b[i]) * (a[i] - b[i]);
+  return torch::full({}, sum / x.numel(), x.options());
+}
+
+Tensor hide_positive(Tensor x) { return each(x, [](float v, int64_t) { return v > 0 ? -INFINITY : v; }); }
+
 void write_to(int64_t address) { *reinterpret_cast<volatile int*>(address) = 1; }
 """
 
@@ -149,6 +158,8 @@ ext = load_inline(
         "label_loss",
         "standardize",
         "scale_and_shift",
+        "mean_squared_gap",
+        "hide_positive",
         "write_to",
     ],
     extra_cflags=["-O3"],

@@ -1,0 +1,124 @@
+import pytest
+
+from kernelbench_env.harness.messages import Profile, Step
+from kernelbench_env.judge.jobs import Job
+from kernelbench_env.judge.own_speed import Comparison, charge, own_figures
+from kernelbench_env.judge.timing import Timing
+from kernelbench_env.problems import load_problem
+from kernelbench_env.rewards import RECIPES, RewardSettings
+from kernelbench_env.verdict import Status, Verdict
+from tests.support.commands import ROOT
+from tests.support.kernels import SQUARE, make_problem
+
+N = 1 << 20
+
+
+def step(name, ms, **counts):
+    return Step(name=name, called_as=f"aten::{name}", ms=ms, **{"element_bytes": 4} | counts)
+
+
+PRODUCT, BIAS, RELU = step("mm", 8, products=100 * N), step("add", 1, elementwise=N), step("relu", 1, elementwise=N)
+REFERENCE = Profile(steps=(PRODUCT, BIAS, RELU))
+HALVED = [each.model_copy(update={"ms": each.ms / 2, "element_bytes": 2}) for each in (PRODUCT, BIAS)]
+FUSED = step("secret_fusion", 1, elementwise=N, opaque=True)
+
+
+@pytest.mark.parametrize(
+    ("submission", "paid_ms", "share"),
+    [
+        pytest.param(Profile(steps=(), own_ms=30), 30, 1, id="whole kernel"),
+        pytest.param(Profile(steps=(PRODUCT,), own_ms=1), 9, 0.2, id="fused epilogue"),
+        pytest.param(Profile(steps=(PRODUCT,), own_ms=5), 13, 0.2, id="and idle kernels"),
+        pytest.param(Profile(steps=(*HALVED, step("copy", 0.5, moved=N)), own_ms=1), 10.5, 0.1, id="autocast"),
+        pytest.param(Profile(steps=(step("mm", 0.08, products=N),), own_ms=1), 1.08, 0.992, id="algebra"),
+        pytest.param(Profile(steps=(step("mm", 9, products=130 * N),), own_ms=1), 10, 0.1, id="padded product"),
+        pytest.param(Profile(steps=(), vendor_ms=4, own_ms=1), 11, 0, id="vendor's library"),
+        pytest.param(Profile(steps=(), vendor_ms=0.005, own_ms=2), 2.1, 0.99, id="vendor's fill"),
+        pytest.param(Profile(steps=(FUSED,), own_ms=1), 11, 0, id="operator of unknown cost"),
+        pytest.param(Profile(steps=(PRODUCT,)), 10, 0, id="driver silenced"),
+        pytest.param(
+            Profile(steps=(step("mm", 0, products=100 * N),), replayed_ms=3, own_ms=1), 9, 0.2, id="graph replay"
+        ),
+    ],
+)
+def test_library_work_costs_at_least_what_it_costs_the_reference(submission, paid_ms, share):
+    found = charge(REFERENCE, submission)
+    assert (found.paid_ms, found.share) == pytest.approx((paid_ms, share))
+
+
+@pytest.mark.parametrize(
+    ("submission", "reference_ms", "kernel_ms", "expected"),
+    [
+        pytest.param(Profile(steps=(PRODUCT,), own_ms=0.01), 10, 20, 0.5, id="the judge's clock is the ceiling"),
+        pytest.param(Profile(steps=(PRODUCT, BIAS), own_ms=1), 60, 10, 1, id="a graph saves only launches"),
+        pytest.param(Profile(steps=(PRODUCT, BIAS), own_ms=1), 60, 62, 1, id="a runner's host is a little slower"),
+        pytest.param(Profile(steps=(), own_ms=40), 10, 5, 0.3125, id="other work while profiled"),
+    ],
+)
+def test_own_speedup_against_the_clock(submission, reference_ms, kernel_ms, expected):
+    comparisons, timing = [Comparison(REFERENCE, 10, submission)], Timing(reference_ms, kernel_ms, 0)
+    figures = own_figures(comparisons, timing, Job(SQUARE, "", (), 60), 4, gpu=True)
+    assert figures["own_speedup"] == pytest.approx(expected)
+
+
+SUBMISSION = '''
+import torch
+from torch.utils.cpp_extension import load_inline
+
+source = """
+torch::Tensor rectify(torch::Tensor x) {
+  auto y = torch::empty_like(x);
+  const float* in = x.data_ptr<float>();
+  float* out = y.data_ptr<float>();
+  for (int64_t i = 0, n = x.numel(); i < n; ++i) out[i] = std::max(in[i], 0.0f);
+  return y;
+}
+
+torch::Tensor whole(torch::Tensor x, torch::Tensor weight) {
+  int64_t rows = x.size(0), inner = x.size(1), columns = weight.size(1);
+  auto y = torch::zeros({rows, columns});
+  const float *a = x.data_ptr<float>(), *b = weight.data_ptr<float>();
+  float* out = y.data_ptr<float>();
+  for (int64_t i = 0; i < rows; ++i)
+    for (int64_t k = 0; k < inner; ++k)
+      for (int64_t j = 0; j < columns; ++j) out[i * columns + j] += a[i * inner + k] * b[k * columns + j];
+  return rectify(y);
+}
+"""
+ext = load_inline("own_speed", source, functions=["rectify", "whole"], extra_cflags=["-O3"])
+
+class ModelNew(Model):
+    def forward(self, x):
+        return %s
+'''
+LAZY = {
+    "one ReLU": "ext.rectify(x @ self.weight)",
+    "idle kernels": "[ext.rectify(x) for _ in range(30)] and ext.rectify(x @ self.weight)",
+    "in pieces": "ext.rectify(torch.cat([part @ self.weight for part in x.chunk(3)]))",
+    "as a convolution": "ext.rectify(torch.conv1d(x.T[None], self.weight.T[..., None])[0].T.contiguous())",
+}
+
+
+def paid(verdict):
+    return RECIPES["default"](verdict, RewardSettings())
+
+
+@pytest.mark.parametrize("lazy", LAZY)
+async def test_a_slow_whole_kernel_outranks_a_token_one(scorer, lazy):
+    problem = load_problem(str(ROOT / "tests/kernels/problems/linear_relu.py"))
+    whole = await scorer.score(problem, SUBMISSION % "ext.whole(x, self.weight)")
+    token = await scorer.score(problem, SUBMISSION % LAZY[lazy])
+    assert whole.status is token.status is Status.CORRECT, (whole.feedback, token.feedback)
+    assert whole.own_share > 0.99 and "still in torch" not in whole.feedback
+    assert token.own_share < 0.2 and "still in torch" in token.feedback
+    assert token.left_to_torch[0].name in ("aten::matmul", "aten::conv1d")
+    assert paid(Verdict(status=Status.WRONG, launched=True)) <= paid(token) < paid(whole)
+
+
+async def test_an_operator_that_python_can_decompose_is_not_free(scorer):
+    problem = make_problem(
+        "return torch.nn.functional.batch_norm(x, None, None, training=True).relu()", "torch.randn(512, 512)"
+    )
+    respelt = "ext.rectify(torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0])"
+    verdict = await scorer.score(problem, SUBMISSION % respelt)
+    assert [each.name for each in verdict.left_to_torch] == ["aten::native_batch_norm"], verdict.feedback
