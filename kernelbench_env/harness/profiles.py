@@ -109,12 +109,13 @@ def _steps(trees: Iterable[_Node], operator_ms: Mapping[int, float]) -> tuple[St
         name = op.name.partition("::")[2].strip("_")[:80]
         step = Step(name="", called_as="")
         if any(cost):
+            fused = _fused_passes(name, op)
             step = Step(
                 name=name,
                 called_as=called_as[:80],
                 products=cost.contractions,
-                elementwise=max(0, cost.arithmetic - cost.contractions) + _fused_passes(name, op),
-                moved=cost.moved,
+                elementwise=max(0, cost.arithmetic - cost.contractions) + fused,
+                moved=cost.moved + fused * name.startswith("scaled_dot_product"),  # it also spares the copies
                 element_bytes=op.element_bytes,
                 opaque=not (cost.contractions or is_plain(op)),
             )

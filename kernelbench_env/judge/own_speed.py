@@ -107,6 +107,7 @@ def charge(
     """`only_products` says that its direct calls of a vendor's library do nothing else. On the CPU those are hidden."""
     stock = _Stock(reference.steps)
     wanted = [_Item(step, step.calls) for step in submission.steps if step.name]
+    stock.match(wanted, lambda step: (step.name, step.size, step.called_as))
     stock.match(wanted, lambda step: (step.name, step.size))
     stock.match([item for item in wanted if not item.step.opaque], lambda step: step.size)
     matched_price = stock.arithmetic_ms

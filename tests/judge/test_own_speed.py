@@ -46,6 +46,11 @@ def test_library_work_costs_at_least_what_it_costs_the_reference(submission, pai
     assert (found.paid_ms, found.share) == pytest.approx((paid_ms, share))
 
 
+def test_an_operator_is_matched_with_the_one_that_was_called_the_same_way():
+    slow_bias = step("add", 3, elementwise=N).model_copy(update={"called_as": "aten::conv2d"})
+    assert charge(Profile(steps=(slow_bias, BIAS)), Profile(steps=(BIAS,), own_ms=1)).paid_ms == 2
+
+
 @pytest.mark.parametrize(
     ("submission", "reference_ms", "kernel_ms", "expected"),
     [
