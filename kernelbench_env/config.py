@@ -25,7 +25,9 @@ class ScoringSettings(BaseModel):
         "local", description="Where submissions are scored: `local`, `modal`, `ray`, or the URL of a `scorer` service."
     )
     language: Annotated[str | None, ANY_CASE] = Field(
-        None, description="The language that prompts ask for. By default `cuda` on a GPU and `cpp` on the CPU."
+        None,
+        description="What prompts ask for: `cuda` (the default on a GPU), `triton`, `tilelang`, `cute`, "
+        "or `cpp` (the default on the CPU).",
     )
     devices: str = Field(
         "auto",
