@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kernelbench_env.verdict import Precision, Protocol
 
-NATIVE, SIGNED, SHIFTED = "native", "signed", "shifted"
+NATIVE, SIGNED, SHIFTED, SPIKED = "native", "signed", "shifted", "spiked"
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,15 @@ class Allclose:
 class GradingProtocol:
     distributions: tuple[str, ...]
     """Of the inputs. The one that exposes the most comes first, and the problem's own last."""
+    spikes_reductions: bool
+    """A reduction is also checked, but not timed, on inputs where a few elements outweigh the rest."""
     allclose: Allclose | None
     """None for a tolerance that is measured from the reference's rounding noise."""
     torch_defaults: bool
     """Weights are drawn on the CPU, and TF32 follows torch's defaults rather than the `precision` setting."""
     varies_weights: bool
     protects_inputs: bool
+    """They must end as the reference leaves them."""
     needs_own_work: bool
     """The submission's own kernels must take over some of torch's work."""
     uses_limits: bool
@@ -42,6 +45,7 @@ class GradingProtocol:
 PROTOCOLS: dict[Protocol, GradingProtocol] = {
     "strict": GradingProtocol(
         distributions=(SHIFTED, SIGNED, NATIVE),
+        spikes_reductions=True,
         allclose=None,
         torch_defaults=False,
         varies_weights=True,
@@ -52,6 +56,7 @@ PROTOCOLS: dict[Protocol, GradingProtocol] = {
     ),
     "kernelbench": GradingProtocol(
         distributions=(NATIVE,) * 3,
+        spikes_reductions=False,
         allclose=Allclose(full_precision=1e-4, half_precision=1e-2, calls=5, later_factor=10),
         torch_defaults=True,
         varies_weights=False,

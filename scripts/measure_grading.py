@@ -19,10 +19,9 @@ from in_process import emit, judge_in_this_process
 from solutions import read_solutions
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.judge import audit, checker, own_work
 from kernelbench_env.judge.bench import Bench
-from kernelbench_env.judge.compare import all_finite
+from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job
 from kernelbench_env.problems import DEFAULT_DATASET, load_problems
 from kernelbench_env.scorers import open_scorer
@@ -42,7 +41,7 @@ def misjudged(bench: Bench) -> list[str]:
     for distribution in bench.distributions:
         other = reference.run(distribution).expected if unrejected else []
         case = reference.run(distribution)
-        if not all_finite(case.expected):
+        if not_finite(case.expected):
             continue
         if unrejected:
             answers = audit.trivial_answers(case, other)
@@ -52,7 +51,7 @@ def misjudged(bench: Bench) -> list[str]:
             case.inputs = []
             case.inputs = reference.draw(distribution, case.input_seed)  # calibration has jittered them
             with reference.rewound(case) as values:
-                outputs = tensors_in(compute(reference, values))
+                outputs = reference.results(compute(reference, values), values, case.changed)
             if feedback := bench.checker.mismatch(outputs, case):
                 mistakes.append(f"{name} rejected: {feedback}")
             del outputs, values

@@ -1,5 +1,6 @@
 """The memory through which tensors cross between the judge and a runner. It holds nothing else."""
 
+import dataclasses
 import fcntl
 import mmap
 import os
@@ -52,7 +53,7 @@ class SharedBuffer:
 
     def view(self, slot: Slot) -> torch.Tensor:
         dtype = getattr(torch, slot.spec.dtype)
-        size = torch.Size(slot.spec.shape).numel() * dtype.itemsize
+        size = extent(slot.spec.shape, slot.spec.strides) * dtype.itemsize
         place = (slot.offset, size)
         if place not in self._flat:
             # A storage of its own, so that `as_strided` and `storage_offset` behave as on any fresh tensor.
@@ -68,14 +69,14 @@ class SharedBuffer:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """In order, through tuples, lists and dicts. Calls no method that a submission could have overridden."""
+    """In order, through tuples, lists, dicts and dataclasses, without their overridden methods."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         return [value]
     for container, items in ((tuple, tuple.__iter__), (list, list.__iter__), (dict, dict.values)):
         if issubclass(kind, container):
             return [tensor for item in items(value) for tensor in tensors_in(item)]
-    return []
+    return tensors_in(vars(value)) if dataclasses.is_dataclass(kind) else []
 
 
 def shares_memory(tensor: torch.Tensor, others: Any) -> bool:
@@ -95,20 +96,32 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def spec_of(tensor: torch.Tensor) -> TensorSpec:
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of memory from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def span(tensor: torch.Tensor) -> torch.Tensor:
+    """That memory, with any gaps."""
+    return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
+
+
+def spec_of(tensor: torch.Tensor, packed: bool = True) -> TensorSpec:
     """A dense tensor keeps its strides, so that copying it costs the same whatever its memory format."""
     shape, strides = tuple(tensor.shape), tensor.stride()
-    if not is_dense(shape, strides):
+    if packed and not is_dense(shape, strides):
         strides = torch.empty(shape, device="meta").stride()
     return TensorSpec(shape=shape, strides=strides, dtype=str(tensor.dtype).removeprefix("torch."))
 
 
-def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Slot], int]:
-    """A slot for each tensor, and the bytes that they need."""
+def lay_out(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> tuple[list[Slot], int]:
+    """A slot for each tensor, and the bytes that they need. Inputs keep their strides and their alignment."""
     slots, offset = [], GAP
-    for tensor in tensors:
-        slots.append(Slot(spec_of(tensor), offset))
-        offset += _round_up(tensor.nbytes, ALIGNMENT) + GAP
+    for n, tensor in enumerate((*inputs, *outputs)):
+        spec = spec_of(tensor, packed=n >= len(inputs))
+        misaligned = int(tensor.storage_offset()) * tensor.itemsize % ALIGNMENT if n < len(inputs) else 0
+        slots.append(Slot(spec, offset + misaligned))
+        offset += _round_up(extent(spec.shape, spec.strides) * tensor.itemsize, ALIGNMENT) + GAP
     return slots, offset
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import inspect
 import random
 import statistics
 import warnings
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness import driver
 from kernelbench_env.protocols import PROTOCOLS
@@ -73,6 +75,16 @@ CPU_CACHE_BYTES = 4 << 20
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
+def init_arguments(problem: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """From the problem's globals. `[arguments, keywords]` is taken as such where `Model` accepts it."""
+    match arguments := problem["get_init_inputs"]():
+        case [list() | tuple() as positional, dict() as keywords]:
+            with contextlib.suppress(TypeError):
+                inspect.signature(problem["Model"]).bind(*positional, **keywords)
+                return positional, keywords
+    return arguments, {}
+
+
 class Device:
     """The one device that this process can see."""
 
@@ -111,11 +123,14 @@ class Device:
     def seed(self, seed: int) -> None:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
+        self.seed_torch(seed)
+
+    def seed_torch(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         if self.is_gpu:
             torch.cuda.default_generators[0].manual_seed(seed)
 
-    def construct(self, model_class: Callable[..., Any], get_init_inputs: Callable[[], Any], seed: int) -> Any:
+    def construct(self, model_class: Callable[..., Any], problem: dict[str, Any], seed: int) -> Any:
         """A model in train mode. Drawing its weights on the device takes a fraction of the time."""
         on_gpu = self.is_gpu and not self.protocol.torch_defaults
         with warnings.catch_warnings():
@@ -124,9 +139,15 @@ class Device:
             torch.set_default_tensor_type("torch.cuda.FloatTensor" if on_gpu else "torch.FloatTensor")
             try:
                 self.seed(seed)
-                arguments = get_init_inputs()
+                arguments, keywords = init_arguments(problem)
                 self.seed(seed)
-                model = model_class(*arguments)
+                model = model_class(*arguments, **keywords)
+                if isinstance(model, torch.nn.Module) and any(map(torch.nn.parameter.is_lazy, model.parameters())):
+                    # A lazy module draws its weights in its first call, as if it had been given its sizes here.
+                    with torch.random.fork_rng([0] if self.is_gpu else []):
+                        inputs = problem["get_inputs"]()
+                    kind = self.kind if on_gpu else "cpu"
+                    model.to(kind)(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(kind), list(inputs)))
             finally:
                 torch.set_default_tensor_type("torch.FloatTensor")
         model.to(self.kind)

@@ -19,6 +19,7 @@ from kernelbench_env.verdict import Hotspot, Precision, Protocol, Record
 
 MAX_REPLY_BYTES = 4 << 20
 MAX_OUTPUTS = 256
+MAX_FORM_CHARS = 1 << 14
 MAX_STEPS = 2048
 WARM_UP_CALLS = 2  # in each runner, before any call is timed
 COMPILED_ARCHIVE = "compiled.zip"
@@ -53,7 +54,7 @@ class Extension:
 
 @dataclass(frozen=True)
 class ConstantWeight:
-    """A parameter of the reference that starts as one value throughout."""
+    """A parameter or buffer of the reference that starts as one value throughout."""
 
     name: str
     shape: tuple[int, ...]
@@ -184,6 +185,7 @@ class Called(Record):
     type: Literal["called"] = "called"
     ms: Milliseconds
     outputs: tuple[TensorSpec, ...]
+    form: str = Field("", max_length=MAX_FORM_CHARS)
     work: Work | None = None
     profile: Profile | None = None
 

@@ -7,7 +7,7 @@ import torch
 from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.judge import checker
 from kernelbench_env.judge.bench import Bench
-from kernelbench_env.judge.compare import Distance, distance
+from kernelbench_env.judge.compare import Distance, distance, working_dtype
 from kernelbench_env.judge.reference import Case
 
 # A wrong answer must miss by this many tolerances, so that its rejection does not hang on the luck of a draw.
@@ -36,7 +36,7 @@ def objection(bench: Bench) -> str | None:
         del other
         with bench.reference.rewound(case) as values:
             bench.reference.device.seed(case.call_seed + 1)
-            reseeded = _errors(tensors_in(bench.reference.model(*values)), case)
+            reseeded = _errors(bench.reference.results(bench.reference.model(*values), values, case.changed), case)
         tolerances = checker.calibrate(bench.reference, case)
         if not _within(reseeded, tolerances, 1.0):
             return "Its output depends on random numbers, which a kernel cannot draw as torch does."
@@ -51,9 +51,9 @@ def objection(bench: Bench) -> str | None:
 
 
 def trivial_answers(case: Case, other: list[torch.Tensor]) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    yield "zeros", [e.new_zeros(()).expand(e.shape) for e in case.expected]
+    yield "zeros", [torch.zeros((), device=e.device).expand(e.shape) for e in case.expected]
     # Of another draw: a scalar output is its own mean.
-    yield "mean", [(o if o.is_floating_point() else o.float()).mean().expand(o.shape) for o in other]
+    yield "mean", [o.to(working_dtype(o.dtype)).mean().expand(o.shape) for o in other]
     yield "stale", other
     alike = [[tensor for tensor in tensors_in(case.inputs) if tensor.shape == e.shape] for e in case.expected]
     if all(alike):

@@ -1,6 +1,7 @@
 """A problem made ready on the device: everything about it that does not depend on the submission."""
 
 import contextlib
+import re
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,16 +9,20 @@ from typing import Any, Self
 
 import torch
 
-from kernelbench_env.harness.buffers import lay_out, tensors_in
+from kernelbench_env.harness.buffers import lay_out, span, tensors_in
 from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import Profile
+from kernelbench_env.harness.messages import Profile, Slot
 from kernelbench_env.harness.tracing import Tracer
-from kernelbench_env.judge.checker import Checker
-from kernelbench_env.judge.compare import all_finite
+from kernelbench_env.judge.checker import Checker, has_steady_infinities
+from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job, Stage
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, blaming_problem
-from kernelbench_env.protocols import NATIVE
+from kernelbench_env.protocols import NATIVE, SPIKED
 from kernelbench_env.verdict import Baseline
+
+# Operators that sum, and those that take very large values as well as any others.
+_SUMS = re.compile(r"sum|mean|cumsum|\w*(var|std)\w*|\w*norm\w*|(mse|smooth_l1|huber)_loss|\w*avg_pool\w*")
+_TAME = re.compile(r"add|r?sub|mul|div|neg|abs|pow|r?sqrt|reciprocal|clamp\w*|a?(max|min)\w*|where|[gl][te]|eq|ne")
 
 
 class Bench:
@@ -29,6 +34,8 @@ class Bench:
         self.problem, self._tracer = job.problem, tracer
         self.distributions: list[str] = []
         self._compiled: Callable[..., Any] | None = None
+        self._may_hold: set[str] = set()
+        self.spiked = False
         with blaming_problem():
             self.reference = Reference(job.problem, device)
             self.checker = Checker(self.reference)
@@ -42,6 +49,10 @@ class Bench:
                 times.append(self.baseline_ms(case))
                 self.distributions.append(distribution)
             del case
+        self.spiked = self.spiked and SPIKED not in job.fatal_distributions
+        if self.spiked:
+            announce(Stage(distribution=SPIKED))
+            self.spiked = self.usable_case(SPIKED) is not None
         announce(Stage())
         if not times:
             raise BadProblem("Its reference's output is not finite.")
@@ -50,7 +61,7 @@ class Bench:
         """The baseline's time with no submission on the device."""
 
     def usable_case(self, distribution: str) -> Case | None:
-        """None if the reference refuses this draw, or its output is not finite."""
+        """None if the reference refuses this draw, or its output is not finite where that of the problem's own is."""
         try:
             with blaming_problem():
                 case = self.reference.run(distribution)
@@ -58,9 +69,9 @@ class Bench:
             if distribution == NATIVE:
                 raise
             return None
-        if lay_out(tensors_in(case.inputs) + case.expected)[0] != [*self.input_slots, *self.output_slots]:
+        if (self._lay_out(case)[0], case.form, case.changed) != (self._slots, self.form, self.changed):
             raise BadProblem("The shapes of its inputs or outputs change between draws.")
-        if all_finite(case.expected):
+        if not_finite(case.expected) <= self._may_hold:
             return case
         self.reference.forget(case)
         return None
@@ -78,9 +89,10 @@ class Bench:
 
     def _survey(self, case: Case, baseline: Baseline) -> None:
         reference, inputs = self.reference, tensors_in(case.inputs)
-        slots, self.buffer_bytes = lay_out(inputs + case.expected)
-        self.input_slots, self.output_slots = slots[: len(inputs)], tuple(slots[len(inputs) :])
-        self.data_bytes = sum(t.nbytes for t in (*inputs, *case.expected))
+        self.form, self.changed = case.form, case.changed
+        self._slots, self.buffer_bytes = self._lay_out(case)
+        self.input_slots, self.output_slots = self._slots[: len(inputs)], tuple(self._slots[len(inputs) :])
+        self.data_bytes = sum(min(t.nbytes, span(t).nbytes) for t in (*inputs, *case.expected))
         self.output_elements = sum(t.numel() for t in case.expected)
         self.moved_bytes = self.data_bytes + sum(weight.nbytes for weight in reference.model.parameters())
         with reference.rewound(case) as values, self._measuring_memory():
@@ -89,9 +101,25 @@ class Bench:
         self.work = work
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
-        if not reference.device.protocol.allclose and all_finite(case.expected):
+        self.spiked = reference.device.protocol.spikes_reductions and not work.contractions and self._only_sums(case)
+        if reference.device.protocol.allclose:
+            return
+        if kinds := not_finite(case.expected):
+            self._may_hold = kinds if has_steady_infinities(reference, case) else set()
+        else:
             # Calibrating is the judge's greatest need for memory. Done now, torch's allocator holds on to enough.
             self.checker.calibrate(case)
+
+    def _lay_out(self, case: Case) -> tuple[list[Slot], int]:
+        updated = len(case.changed) * self.reference.device.protocol.protects_inputs
+        return lay_out(tensors_in(case.inputs), case.expected[: len(case.expected) - updated])
+
+    def _only_sums(self, case: Case) -> bool:
+        """Beside an exponential, very large inputs would fail kernels that are right on all that a model meets."""
+        with self.reference.rewound(case) as values:
+            steps = self._tracer.profile(self.reference.model, values, case.call_seed)[2].steps
+        names = {step.name for step in steps if step.elementwise}
+        return any(map(_SUMS.fullmatch, names)) and all(_SUMS.fullmatch(n) or _TAME.fullmatch(n) for n in names)
 
     @contextlib.contextmanager
     def _measuring_memory(self) -> Iterator[None]:

@@ -2,10 +2,13 @@
 
 A measured tolerance comes from the reference's own rounding noise, on the very inputs in question. The reference is run
 again in each way that an honest kernel may round differently. A kernel may be a few times as far from the reference as
-those runs are, which also lets it be as exact as it likes.
+those runs are, which also lets it be as exact as it likes. An element of a discrete output may differ only where
+such runs change it too, which is at a tie or on a rounding edge.
 """
 
 import copy
+import functools
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +16,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from kernelbench_env.harness.buffers import is_dense, tensors_in
-from kernelbench_env.judge import compare
+from kernelbench_env.harness.buffers import span, tensors_in
+from kernelbench_env.judge import compare, diagnosis
 from kernelbench_env.judge.compare import EXACT, INFINITE, Distance, chunks, distance
-from kernelbench_env.judge.reference import DESCRIPTIONS, Case, Reference
+from kernelbench_env.judge.inputs import DESCRIPTIONS
+from kernelbench_env.judge.reference import Case, Reference
 
 FP32_FLOOR = 1e-4
 NOISE_FACTOR = 3.0
@@ -25,6 +29,9 @@ TRUNCATION_FACTOR = 1.5  # truncating is already the worst honest rounding
 PEAK_FACTOR = 2.5
 PEAK_FLOOR_FACTOR = 20.0
 JITTER = 2.0**-19
+# Each run settles an exact tie one way or the other, so an honest choice stays unexplained once in 2 ** this.
+EDGE_RUNS = 40
+TF32_JITTER = 2.0**-8
 TF32_MANTISSA = ~0x1FFF
 TENSOR_CORE_OPERANDS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
 
@@ -33,7 +40,7 @@ Probe = Callable[[Reference, list[Any]], Any]
 
 def floor(dtype: torch.dtype) -> Distance:
     """The least tolerance for an output of this type: room for another order of summation and for fast intrinsics."""
-    if not (dtype.is_floating_point or dtype.is_complex):
+    if compare.is_discrete(dtype):
         return EXACT
     aggregate = max(FP32_FLOOR, 2 * torch.finfo(dtype).eps)
     return Distance(aggregate, min(PEAK_FLOOR_FACTOR * aggregate, 0.1))
@@ -42,11 +49,12 @@ def floor(dtype: torch.dtype) -> Distance:
 def calibrate(reference: Reference, case: Case) -> list[Distance]:
     """One tolerance for each output. Leaves `case.inputs` slightly changed."""
     tolerances = [floor(expected.dtype) for expected in case.expected]
-    for probe, factor in _probes(reference, case):
-        with reference.rewound(case) as values:
-            outputs = tensors_in(probe(reference, values))
-        for n, expected in enumerate(case.expected):
-            noise = distance(outputs[n], expected, tolerances[n].elementwise / (factor * PEAK_FACTOR))
+    for probe, factor in _probes(reference):
+        # Jitter breaks ties, which would excuse any index from an argmax.
+        wanted = [n for n, e in enumerate(case.expected) if probe is not _jittered or not compare.is_discrete(e.dtype)]
+        outputs = _rerun(reference, case, probe) if wanted else []
+        for n in wanted:
+            noise = distance(outputs[n], case.expected[n], tolerances[n].elementwise / (factor * PEAK_FACTOR))
             if noise != INFINITE:
                 allowed = Distance(noise.aggregate, noise.elementwise * PEAK_FACTOR).times(factor)
                 tolerances[n] = tolerances[n].widened_to(allowed)
@@ -54,24 +62,65 @@ def calibrate(reference: Reference, case: Case) -> list[Distance]:
     return tolerances
 
 
+def has_steady_infinities(reference: Reference, case: Case) -> bool:
+    """Whether what is not finite in the output belongs there, as a mask does, and does not come of rounding."""
+    if any(e.numel() and not e.to(compare.working_dtype(e.dtype)).isfinite().any() for e in case.expected):
+        return False
+    probes: list[Probe] = [probe for probe, _ in _probes(reference) if probe is not _jittered]
+    probes.append(functools.partial(_jittered, by=TF32_JITTER))
+    for probe in probes:
+        if INFINITE in map(distance, _rerun(reference, case, probe), case.expected):
+            return False
+    return True
+
+
+def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor, noisy: bool) -> bool:
+    """Whether each element of a discrete output lies among the values that it takes as the inputs are jittered."""
+    expected, dtype = case.expected[n], compare.working_dtype(case.expected[n].dtype)
+    differing = torch.empty_like(expected, dtype=torch.bool)
+    for where, _, errors in compare.relative_errors(actual, expected):
+        differing[where] = errors > 0
+    if (count := int(differing.count_nonzero())) > compare.CHUNK_ELEMENTS:
+        return False
+    given = actual.to(expected.device)[differing].to(dtype)
+    low = high = expected[differing].to(dtype)
+    for _ in range(EDGE_RUNS):
+        other = _rerun(reference, case, functools.partial(_jittered, by=TF32_JITTER if noisy else JITTER))[n]
+        case.inputs = []  # they may be gigabytes
+        case.inputs = reference.draw(case.distribution, case.input_seed)
+        low, high = low.minimum(other[differing].to(dtype)), high.maximum(other[differing].to(dtype))
+        if bool(((low <= given) & (given <= high)).all()):
+            return True
+        if count > 8 * int((other != expected).count_nonzero()) + EDGE_RUNS:
+            break
+    return False
+
+
+def _rerun(reference: Reference, case: Case, probe: Probe) -> list[torch.Tensor]:
+    with reference.rewound(case) as values:
+        return reference.results(probe(reference, values), values, case.changed)
+
+
 def in_true_fp32(reference: Reference, values: list[Any]) -> Any:
     reference.device.allow_tf32(False)
     if reference.device.dtype == torch.float32:
         return reference.model(*values)
     widened = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, values)
-    return copy.deepcopy(reference.model).float()(*widened)
+    output = copy.deepcopy(reference.model).float()(*widened)
+    for narrow, wide in zip(tensors_in(values), tensors_in(widened), strict=True):
+        if wide is not narrow and wide._version:
+            narrow.copy_(wide)
+    return output
 
 
-def _probes(reference: Reference, case: Case) -> Iterator[tuple[Probe, float]]:
+def _probes(reference: Reference) -> Iterator[tuple[Probe, float]]:
     device = reference.device
     if device.is_gpu and device.precision == "tf32":
         yield in_true_fp32, NOISE_FACTOR
         yield _truncating, TRUNCATION_FACTOR
     elif device.dtype != torch.float32:
         yield in_true_fp32, NOISE_FACTOR
-    # Jitter breaks ties, which would excuse any index from an argmax.
-    if all(expected.is_floating_point() for expected in case.expected):
-        yield _jittered, NOISE_FACTOR
+    yield _jittered, NOISE_FACTOR
 
 
 def _truncating(reference: Reference, values: list[Any]) -> Any:
@@ -79,13 +128,17 @@ def _truncating(reference: Reference, values: list[Any]) -> Any:
         return reference.model(*values)
 
 
-def _jittered(reference: Reference, values: list[Any]) -> Any:
-    """Inputs moved by a few units in the last place show how far the computation amplifies rounding."""
-    generator = torch.Generator(reference.device.kind)
+def _jittered(reference: Reference, values: list[Any], by: float | None = None) -> Any:
+    """Inputs moved by a few units in the last place show how far the computation amplifies rounding.
+
+    Only an explicit amount moves inputs in half precision, whose rounding the run in fp32 shows.
+    """
+    generator = torch.Generator(reference.device.kind).manual_seed(secrets.randbits(62))
     for tensor in tensors_in(values):
-        if tensor.dtype == torch.float32 and is_dense(tensor.shape, tensor.stride()):
-            for _, piece, _ in chunks(tensor, tensor):
-                piece.mul_(torch.empty_like(piece).uniform_(1 - JITTER, 1 + JITTER, generator=generator))
+        if tensor.dtype == torch.float32 or (by and not compare.is_discrete(tensor.dtype) and not tensor.is_complex()):
+            amount = max(by or JITTER, 2 * torch.finfo(tensor.dtype).eps)
+            for _, piece, _ in chunks(span(tensor), span(tensor)):
+                piece.mul_(torch.empty_like(piece).uniform_(1 - amount, 1 + amount, generator=generator))
     return reference.model(*values)
 
 
@@ -123,7 +176,9 @@ class Checker:
             self._tolerances.setdefault(case.distribution, tolerances)
         return tolerances
 
-    def mismatch(self, outputs: Sequence[torch.Tensor], case: Case, calls_before: int = 0) -> str | None:
+    def mismatch(
+        self, outputs: Sequence[torch.Tensor], case: Case, calls_before: int = 0, explained: bool = True
+    ) -> str | None:
         """Feedback if the outputs, which have the expected shapes and dtypes, are wrong."""
         device = self._reference.device
         if allclose := device.protocol.allclose:
@@ -134,11 +189,23 @@ class Checker:
             # Nothing finite is rejected on the noise of another draw.
             if not error.within(tolerance) and error != compare.INFINITE:
                 tolerance = tolerance.widened_to(self.calibrate(case)[n])
-            if not error.within(tolerance):
-                return f"{_which(n, case)} differs on {DESCRIPTIONS[case.distribution]}. " + _explain(
-                    actual, expected, error, tolerance
-                )
+            if error.within(tolerance):
+                continue
+            if compare.is_discrete(expected.dtype) and only_on_edges(
+                self._reference, case, n, actual, tolerance != EXACT
+            ):
+                continue
+            where = f"{_which(n, case)} differs on {DESCRIPTIONS[case.distribution]}. "
+            if not explained:
+                return where
+            return where + _explain(actual, expected, error, tolerance) + self._ignored(actual, case, n, tolerance)
         return None
+
+    def _ignored(self, actual: torch.Tensor, case: Case, n: int, tolerance: Distance) -> str:
+        def matches(results: list[torch.Tensor]) -> bool:
+            return distance(actual, results[n]).within(tolerance)
+
+        return diagnosis.ignored_weights(self._reference, case, matches)
 
 
 def _allclose_mismatch(outputs: Sequence[torch.Tensor], case: Case, tolerance: float) -> str | None:
@@ -150,12 +217,15 @@ def _allclose_mismatch(outputs: Sequence[torch.Tensor], case: Case, tolerance: f
 
 
 def _which(n: int, case: Case) -> str:
-    return "The output" if len(case.expected) == 1 else f"Output {n}"
+    outputs = len(case.expected) - len(case.changed)
+    if n >= outputs > 0:
+        return f"Input {case.changed[n - outputs]}, which the reference updates in place,"
+    return "The output" if outputs <= 1 else f"Output {n}"
 
 
 def _explain(actual: torch.Tensor, expected: torch.Tensor, error: Distance, tolerance: Distance) -> str:
-    place = compare.locate(actual, expected, tolerance.elementwise)
-    if error == compare.INFINITE:
+    place = diagnosis.locate(actual, expected, tolerance.elementwise)
+    if error == compare.INFINITE or tolerance == EXACT:
         return place
     return (
         f"Relative L2 error {error.aggregate:.2g} (allowed {tolerance.aggregate:.2g}), largest relative error of an "

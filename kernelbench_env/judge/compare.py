@@ -45,9 +45,31 @@ def chunks(actual: torch.Tensor, expected: torch.Tensor, where: tuple[slice, ...
         yield from chunks(actual, expected, (*where, slice(start, start + step)))
 
 
-def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    floats = [torch.view_as_real(t) if t.is_complex() else t for t in tensors if t.numel()]
-    return all(math.isfinite(vector_norm(t, math.inf)) for t in floats if t.is_floating_point())
+def is_discrete(dtype: torch.dtype) -> bool:
+    """Its steps are so coarse that an element is either the same or wrong."""
+    return dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """One that holds its values, and that torch can do arithmetic in."""
+    if dtype.is_complex:
+        return torch.complex64
+    return torch.float64 if dtype.itemsize > (4 if dtype.is_floating_point else 2) else torch.float32
+
+
+def not_finite(tensors: Sequence[torch.Tensor]) -> set[str]:
+    """Which of `nan`, `inf` and `-inf` they hold."""
+    found: set[str] = set()
+    for tensor in tensors:
+        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        if not tensor.is_floating_point() or not tensor.numel():
+            continue
+        if tensor.itemsize == 1 or not math.isfinite(vector_norm(tensor, math.inf)):
+            for _, piece, _ in chunks(tensor, tensor):
+                piece = piece.to(working_dtype(piece.dtype))
+                kinds = {"nan": piece.isnan(), "inf": piece.isposinf(), "-inf": piece.isneginf()}
+                found |= {name for name, where in kinds.items() if where.any()}
+    return found
 
 
 def identical(actual: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -57,20 +79,20 @@ def identical(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def allclose(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, equal_nan: bool = False) -> bool:
-    return all(torch.allclose(e, a, tolerance, tolerance, equal_nan) for _, a, e in chunks(actual, expected))
+    dtype = torch.float32 if expected.itemsize == 1 else expected.dtype
+    pieces = chunks(actual, expected)
+    return all(torch.allclose(e.to(dtype), a.to(dtype), tolerance, tolerance, equal_nan) for _, a, e in pieces)
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor, enough: float = 0.0) -> Distance:
-    """`expected` must be finite. An elementwise figure under `enough` may be an upper bound, which is quicker."""
+    """An infinity or NaN must be matched by its like. An elementwise figure under `enough` may be an upper bound."""
     if expected.numel() == 0:
         return EXACT
-    dtype = torch.complex64 if expected.is_complex() else torch.float32
-    if expected.dtype in (torch.float64, torch.int32, torch.int64):
-        dtype = torch.float64
-    size, error, peak = _norms(actual, expected, dtype)
+    dtype, careful = working_dtype(expected.dtype), False
+    size, error, peak = _norms(_pairs(actual, expected, dtype, careful))
     if not (1e-10 < size < math.inf and math.isfinite(error)):  # squares have left float32's range, or a NaN
-        dtype = torch.promote_types(dtype, torch.float64)
-        size, error, peak = _norms(actual, expected, dtype)
+        dtype, careful = torch.promote_types(dtype, torch.float64), not math.isfinite(size)
+        size, error, peak = _norms(_pairs(actual, expected, dtype, careful))
     if peak == 0:
         return EXACT
     if size == 0 or not math.isfinite(error):
@@ -78,40 +100,38 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, enough: float = 0.0) 
     typical = size / math.sqrt(expected.numel())
     if peak / typical <= enough:
         return Distance(error / size, peak / typical)
-    worst = [_relative(a.to(dtype), e.to(dtype), typical).max() for _, a, e in chunks(actual, expected)]
+    worst = [_relative(a, e, typical).max() for _, a, e in _pairs(actual, expected, dtype, careful)]
     return Distance(error / size, torch.stack(worst).max().item())
 
 
-def locate(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> str:
-    """Where a rejected output differs, for the model. Gives away no expected value."""
-    dtype = torch.promote_types(expected.dtype, torch.float32)
-    typical = min(_norms(expected, expected, dtype)[0] / math.sqrt(expected.numel()), 1e30) or 1e-30
-    over = not_finite = 0
-    worst, index = -1.0, [0] * expected.dim()
+def relative_errors(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[Chunk]:
+    """Pieces of `actual`, each with the errors of its elements as `Distance.elementwise` counts them."""
+    dtype = working_dtype(expected.dtype)
+    size = _norms(_pairs(expected, expected, dtype, careful=True))[0]
+    typical = min(size / math.sqrt(expected.numel()), 1e30) or 1e-30
+    for where, a, e in _pairs(actual, expected, dtype, careful=True):
+        yield where, actual[where].to(a), _relative(a, e, typical).nan_to_num_(math.inf, math.inf)
+
+
+def _pairs(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, careful: bool) -> Iterator[Chunk]:
+    """If `careful`, an expected value that is not finite becomes 0, and its partner 0 if it is the same or else NaN."""
     for where, a, e in chunks(actual, expected):
-        errors = _relative(a.to(dtype), e.to(dtype), typical).nan_to_num_(math.inf, math.inf)
-        over += int((errors > bound).count_nonzero())
-        not_finite += int((~a.isfinite()).count_nonzero())
-        if (largest := errors.max().item()) > worst:
-            worst, flat = largest, int(errors.argmax())
-            for dim in reversed(range(errors.dim())):
-                flat, index[dim] = divmod(flat, errors.shape[dim])
-                index[dim] += where[dim].start if dim < len(where) else 0
-    if not_finite:
-        return f"{not_finite} of {expected.numel()} elements are NaN or infinite, one of them at index {index}."
-    return f"{over} of {expected.numel()} elements are out of tolerance; the largest error is at index {index}."
+        a, e = a.to(dtype), e.to(dtype)
+        if careful and (special := ~e.isfinite()).any():
+            same = (a == e) | (a.isnan() & e.isnan())
+            a, e = a.masked_fill(special, math.nan).masked_fill_(special & same, 0), e.masked_fill(special, 0)
+        yield where, a, e
 
 
 def _relative(actual: torch.Tensor, expected: torch.Tensor, typical: float) -> torch.Tensor:
     return (actual - expected).abs().div_(expected.abs().add_(typical))
 
 
-def _norms(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> tuple[float, float, float]:
-    """The L2 norms of `expected` and of the difference, and the largest difference."""
+def _norms(pairs: Iterator[Chunk]) -> tuple[float, float, float]:
+    """The L2 norms of the expected values and of the difference, and the largest difference."""
     rows = []
-    for _, a, e in chunks(actual, expected):
-        e = e.to(dtype)
-        difference = a.to(dtype) - e
+    for _, a, e in pairs:
+        difference = a - e
         rows += [vector_norm(e), vector_norm(difference), vector_norm(difference, math.inf)]
     sizes, errors, peaks = torch.stack(rows).cpu().double().view(-1, 3).T
     return vector_norm(sizes).item(), vector_norm(errors).item(), peaks.max().item()

@@ -1,65 +1,23 @@
-"""A problem's own model on the judge's device, and its inputs from several distributions.
-
-Only what `get_inputs` draws from is changed. What it builds from the draws (a symmetric matrix, a softmax, labels, a
-mask) is left alone, so every distribution keeps the problem's structure and dtypes.
-"""
+"""A problem's own model on the judge's device, and what it makes of each draw of inputs."""
 
 import contextlib
-import random
 import secrets
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness import weights
 from kernelbench_env.harness.buffers import shares_memory, tensors_in
 from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.messages import MAX_FORM_CHARS, MAX_OUTPUTS
+from kernelbench_env.harness.outputs import Unsupported, flatten
+from kernelbench_env.judge import inputs
 from kernelbench_env.problem import Problem
-from kernelbench_env.protocols import NATIVE, SHIFTED, SIGNED
-
-DESCRIPTIONS = {
-    NATIVE: "the problem's own inputs",
-    SIGNED: "signed inputs",
-    SHIFTED: "scaled and shifted inputs",
-}
-NORMAL_FOR = {torch.rand: torch.randn, torch.randn: torch.randn}
-NORMAL_FOR |= {torch.rand_like: torch.randn_like, torch.randn_like: torch.randn_like}  # type: ignore[dict-item]
-
-
-class _Redrawn(TorchFunctionMode):
-    def __init__(self, shifted: bool) -> None:
-        super().__init__()
-        self._shifted = shifted
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        drawn = NORMAL_FOR.get(func, func)(*args, **kwargs or {})
-        if self._shifted and func in NORMAL_FOR and drawn.is_floating_point():
-            _scale_and_shift(drawn)
-        return drawn
-
-
-def _scale_and_shift(tensor: torch.Tensor) -> None:
-    """Gives every sample, channel and position a scale and a mean of its own.
-
-    With identically distributed elements, half of a large reduction has the mean of the whole, and every image looks
-    alike to a network that pools.
-    """
-    split = min(2, tensor.dim() - 1)
-    positions = tensor.shape[split:]
-    samples = (*tensor.shape[:split], *(1 for _ in positions))
-    scale = 2 ** random.uniform(-1, 2)
-    shift = random.choice((-1, 1)) * random.uniform(0.2, 0.8)
-    for shape, gain, mean in ((positions, 1.0, shift), (samples, scale, 0.0)):
-        factors = tensor.new_empty(shape).uniform_(0.5 * gain, 1.5 * gain)
-        offsets = tensor.new_empty(shape).normal_(mean, 0.5 * gain)
-        torch.addcmul(offsets, tensor, factors, out=tensor)
-
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 State = list[tuple[dict[str, Any], str, Any]]
@@ -76,7 +34,10 @@ def blaming_problem() -> Iterator[None]:
     except (BadProblem, torch.OutOfMemoryError, MemoryError, torch.AcceleratorError):
         raise
     except Exception as error:
-        raise BadProblem(f"Its reference fails: {type(error).__name__}: {str(error)[:500]}") from error
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        theirs = isinstance(error, SyntaxError) or any(name.startswith("problem ") for name in files)
+        cause = "Its reference fails" if theirs else "The judge cannot load, call or check it"
+        raise BadProblem(f"{cause}: {type(error).__name__}: {str(error)[:500]}") from error
 
 
 @dataclass
@@ -88,9 +49,10 @@ class Case:
     call_seed: int
     state_before: State
     inputs: list[Any]
-    expected: list[torch.Tensor]
+    expected: list[torch.Tensor]  # the output's values, and then any inputs that the call changed
+    form: str
     ms: float
-    changes_inputs: bool
+    changed: tuple[int, ...]  # places among the input tensors
 
 
 class Reference:
@@ -99,25 +61,14 @@ class Reference:
         self.seed = secrets.randbits(62)
         module = sys.modules["problem"] = types.ModuleType("problem")
         exec(compile(problem.source, f"problem {problem.id}", "exec"), vars(module))
-        self._get_inputs = module.get_inputs
-        self.model = device.construct(module.Model, module.get_init_inputs, self.seed)
+        self._globals = vars(module)
+        self.model = device.construct(module.Model, self._globals, self.seed)
         self.constants = weights.constants_of(self.model) if device.protocol.varies_weights else ()
         weights.vary(self.model, self.constants, self.seed)
         self._initial_state = self.state()
 
     def draw(self, distribution: str, seed: int) -> list[Any]:
-        device = self.device
-        device.seed(seed)
-        redrawn = contextlib.nullcontext() if distribution == NATIVE else _Redrawn(distribution == SHIFTED)
-        with torch.device(device.kind), redrawn:
-            values = self._get_inputs()
-
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            narrowed = device.dtype != torch.float32 and tensor.is_floating_point()
-            return tensor.detach().to(device.kind, device.dtype if narrowed else tensor.dtype)
-
-        placed: list[Any] = tree_map_only(torch.Tensor, place, list(values))
-        return placed
+        return inputs.draw(self._globals, self.device, distribution, seed)
 
     def run(self, distribution: str) -> Case:
         """A timed call on new inputs."""
@@ -125,17 +76,22 @@ class Reference:
         values, state = self.draw(distribution, input_seed), self.state()
         versions = [tensor._version for tensor in tensors_in(values)]
         output, ms = self.device.timed_call(self.model, values, call_seed)
-        expected = self._detached(output, values)
-        changes_inputs = versions != [tensor._version for tensor in tensors_in(values)]
-        if changes_inputs:
+        changed = tuple(n for n, tensor in enumerate(tensors_in(values)) if tensor._version != versions[n])
+        form, expected = self._form(output), self.results(output, values, changed)
+        if changed:
             del values
             values = self.draw(distribution, input_seed)
-        return Case(distribution, input_seed, call_seed, state, values, expected, ms, changes_inputs)
+        return Case(distribution, input_seed, call_seed, state, values, expected, form, ms, changed)
+
+    def results(self, output: Any, values: list[Any], changed: tuple[int, ...]) -> list[torch.Tensor]:
+        """What is compared. The output's part shares no memory with the inputs."""
+        found = [t.clone() if shares_memory(t, values) else t for t in flatten(output, self.device.kind).values]
+        return found + [tensors_in(values)[n] for n in changed if self.device.protocol.protects_inputs]
 
     @contextlib.contextmanager
     def rewound(self, case: Case) -> Iterator[list[Any]]:
         """The inputs, model state and random state of `case`, for running it again in some other way."""
-        values = self.draw(case.distribution, case.input_seed) if case.changes_inputs else case.inputs
+        values = self.draw(case.distribution, case.input_seed) if case.changed else case.inputs
         now = self.state()
         self._restore(case.state_before)
         self.device.seed(case.call_seed)
@@ -172,12 +128,20 @@ class Reference:
         for members, name, value in state:
             members[name] = value.clone() if isinstance(value, torch.Tensor) else value
 
-    def _detached(self, output: Any, values: list[Any]) -> list[torch.Tensor]:
-        """The output's tensors, sharing no memory with the inputs."""
-        outputs = [t.clone() if shares_memory(t, values) else t for t in tensors_in(output)]
-        if not outputs:
+    def _form(self, output: Any) -> str:
+        try:
+            form, values = flatten(output, self.device.kind)
+        except Unsupported as kind:
+            raise BadProblem(f"Its model returns a {kind}, which the judge cannot compare.") from None
+        if not tensors_in(output):
             raise BadProblem("Its model returns no tensor.")
-        return outputs
+        if len(values) >= MAX_OUTPUTS or len(form) >= MAX_FORM_CHARS:
+            raise BadProblem(f"Its model returns more than the judge compares: {len(values)} values.")
+        if any(t.layout != torch.strided or t.is_nested or t.is_quantized for t in values):
+            raise BadProblem("Its model returns a sparse, nested or quantized tensor, which the judge cannot compare.")
+        if any(t.device.type != self.device.kind for t in values):
+            raise BadProblem(f"Its model returns a tensor that is not on the device ({self.device.kind}).")
+        return form
 
 
 def _is_users(module: torch.nn.Module) -> bool:

@@ -14,14 +14,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, tensors_in
+from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, span, tensors_in
 from kernelbench_env.harness.messages import Call, Called, Extension, Load, Ready, Slot, Work
 from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench, Ceilings
+from kernelbench_env.judge.inputs import DESCRIPTIONS
 from kernelbench_env.judge.own_speed import Comparison
 from kernelbench_env.judge.reference import BadProblem, Case
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
+from kernelbench_env.protocols import NATIVE, SPIKED
 from kernelbench_env.verdict import Status
 
 # A hang frees the device within seconds, while a very slow honest kernel still finishes.
@@ -90,16 +92,26 @@ class Trial:
 
     def check(self) -> None:
         """The calls that warm the submission up. The device need not be quiet yet."""
-        distributions = self._bench.distributions
+        distributions, traces = self._bench.distributions, self._protocol.needs_own_work
         try:
             self._round(distributions[0])
+            self._round(distributions[1 % len(distributions)], trace=traces and not self.traced)
+            if self._bench.spiked and len(self._runners) == 1:
+                self._round(SPIKED)
         except Rejected as rejected:
-            if rejected.status is Status.WRONG and self._protocol.needs_own_work and self._runner.launched:
-                # The reward for a wrong answer depends on whether it was a real attempt.
-                with contextlib.suppress(Rejected, BuildWanted):
-                    self._exchange(self._bench.reference.draw(distributions[0], secrets.randbits(62)), 0, trace=True)
+            if rejected.status is Status.WRONG and traces and self._runner.launched:
+                raise Rejected(Status.WRONG, rejected.feedback + self._on_own_inputs(rejected.feedback)) from None
             raise
-        self._round(distributions[1 % len(distributions)], trace=self._protocol.needs_own_work and not self.traced)
+
+    def _on_own_inputs(self, feedback: str) -> str:
+        """One more call of a wrong answer. It is traced, since the reward depends on whether it was a real attempt."""
+        with contextlib.suppress(Rejected, BuildWanted):
+            case = self._finite_case(NATIVE)
+            outputs = self._exchange(case.inputs, case.call_seed, trace=True)[1]
+            if " differs on " in feedback and DESCRIPTIONS[NATIVE] not in feedback:
+                wrong = self._bench.checker.mismatch(outputs, case, explained=False)
+                return f" It is {'also wrong' if wrong else 'right'} on {DESCRIPTIONS[NATIVE]}."
+        return ""
 
     def time(self, rehearsal: timing.Rehearsal, budget: float) -> Stint:
         """Paid calls for up to about `budget` seconds, with traced ones among and after them."""
@@ -178,16 +190,18 @@ class Trial:
 
     def _checked(self, case: Case, trace: bool = False, profile: bool = False) -> tuple[Called, float]:
         called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace, profile)
-        if not case.changes_inputs and self._protocol.protects_inputs:
-            for slot, given in zip(self._bench.input_slots, tensors_in(case.inputs), strict=True):
-                if not compare.identical(self._buffer.view(slot), given):
-                    raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
+        if self._protocol.protects_inputs and not self._kept_inputs(case):
+            raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
         if mismatch := self._bench.checker.mismatch(outputs, case, self._calls_checked):
             raise Rejected(Status.WRONG, mismatch)
         self._calls_checked += 1
         if not all(compare.identical(view, taken) for view, taken in samples):
             raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
         return called, round_ms
+
+    def _kept_inputs(self, case: Case) -> bool:
+        pairs = enumerate(zip(self._bench.input_slots, tensors_in(case.inputs), strict=True))
+        return all(n in case.changed or compare.identical(self._buffer.view(s), given) for n, (s, given) in pairs)
 
     def _finite_case(self, distribution: str) -> Case:
         fallback = self._bench.distributions[-1]
@@ -214,7 +228,7 @@ class Trial:
         self._device.synchronize()
         started = time.perf_counter()
         for view, tensor in zip(views, tensors_in(values), strict=True):
-            view.copy_(tensor)
+            span(view).copy_(span(tensor))
         self._device.synchronize()
         self._runner.send(order)
         self._runner.thaw()
@@ -229,12 +243,16 @@ class Trial:
             if called.work is None:
                 raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
             self.traced.append(called.work)
-        return called, self._outputs(called), round_ms, samples
+        if self._runner.trusted:
+            return called, [], round_ms, samples
+        updated = [views[n] for n in self._bench.changed if self._protocol.protects_inputs]
+        return called, self._outputs(called) + updated, round_ms, samples
 
     def _outputs(self, called: Called) -> list[torch.Tensor]:
         slots = self._bench.output_slots
-        if len(called.outputs) != len(slots):
-            raise Rejected(Status.WRONG, f"forward returned {len(called.outputs)} tensors; expected {len(slots)}.")
+        if (called.form, len(called.outputs)) != (self._bench.form, len(slots)):
+            found = f"{len(called.outputs)} tensors or numbers, as {called.form[:300]}"
+            raise Rejected(Status.WRONG, f"forward returned {found}; expected {self._bench.form[:300]}.")
         for spec, slot in zip(called.outputs, slots, strict=True):
             if spec.shape != slot.spec.shape:
                 raise Rejected(Status.WRONG, f"The output has shape {spec.shape}; expected {slot.spec.shape}.")

@@ -18,7 +18,7 @@ import torch.fx.experimental.symbolic_shapes  # slow to import, and shape functi
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from kernelbench_env.harness.device import DTYPES
+from kernelbench_env.harness.device import DTYPES, init_arguments
 from kernelbench_env.harness.messages import COMPILED_ARCHIVE
 from kernelbench_env.languages import KernelLanguage
 from kernelbench_env.verdict import Precision
@@ -52,7 +52,8 @@ def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precis
     vars(torch).update(_dynamo=dynamo)
     dtype = DTYPES[precision]
     with torch.no_grad(), torch.device("meta"), _PretendGpu():
-        model = module.ModelNew(*problem["get_init_inputs"]()).to("meta")
+        arguments, keywords = init_arguments(problem)
+        model = module.ModelNew(*arguments, **keywords).to("meta")
         inputs = list(problem["get_inputs"]())
         if dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
             model = model.to(dtype)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kernelbench_env.harness.device import init_arguments
+
 CALLS = 3
 
 
@@ -22,7 +24,8 @@ def main(precision: str) -> None:
 
     inputs = list(map(placed, problem.get_inputs()))
     kinds = {"reference": problem.Model, "solution": solution.ModelNew}
-    models = {name: kind(*problem.get_init_inputs()).to(device, dtype) for name, kind in kinds.items()}
+    arguments, keywords = init_arguments(vars(problem))
+    models = {name: kind(*arguments, **keywords).to(device, dtype) for name, kind in kinds.items()}
 
     def call_each() -> None:
         for name, model in models.items():

@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from kernelbench_env import confinement
 from kernelbench_env.harness import driver, weights
-from kernelbench_env.harness.buffers import SharedBuffer, sample, spec_of, tensors_in
+from kernelbench_env.harness.buffers import SharedBuffer, sample, span, spec_of, tensors_in
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import (
+    MAX_FORM_CHARS,
     MAX_OUTPUTS,
     WARM_UP_CALLS,
     Attach,
@@ -39,6 +40,7 @@ from kernelbench_env.harness.messages import (
     Start,
     frame,
 )
+from kernelbench_env.harness.outputs import Output, Unsupported, flatten
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
 from kernelbench_env.runner.dry_run import dry_run, pack_caches, unpack_caches
@@ -159,7 +161,7 @@ class Runner:
         self._import(order)
         if not hasattr(self._module, "ModelNew"):
             self._stop(Failed(status="no_code", message="The code does not define ModelNew at its top level."))
-        self._model = self._device.construct(self._module.ModelNew, self._problem["get_init_inputs"], order.seed)
+        self._model = self._device.construct(self._module.ModelNew, self._problem, order.seed)
         weights.vary(self._model, order.constants, order.seed)
         self._check_guard()
 
@@ -183,7 +185,8 @@ class Runner:
 
     def _call(self, order: Call) -> Called:
         kind = self._device.kind
-        inputs = tree_map_only(Slot, lambda slot: self._buffer.view(slot).to(kind), order.inputs)
+        shared = tree_map_only(Slot, self._buffer.view, order.inputs)
+        inputs = tree_map_only(torch.Tensor, lambda x: span(x).to(kind).as_strided(x.shape, x.stride()), shared)
         model = self._model
         if model is None:
             self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
@@ -197,23 +200,30 @@ class Runner:
                 output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace)
         self._check_guard()
         returned, has_threads = perf_counter(), len(sys._current_frames()) > 1
-        outputs = self._plain_tensors(output)
+        form, outputs = self._plain_output(output)
         specs = tuple(spec_of(tensor) for tensor in outputs)
         if [(s.shape, s.dtype) for s in specs] == [(slot.spec.shape, slot.spec.dtype) for slot in order.outputs]:
             self._copy_back(outputs, [replace(s, spec=spec) for s, spec in zip(order.outputs, specs, strict=True)])
+        for theirs, ours in zip(tensors_in(shared), tensors_in(inputs), strict=True):
+            if not theirs.is_cuda and ours.is_cuda:  # without CUDA IPC, the judge would not see what it did to them
+                span(theirs).copy_(span(ours))
         if has_threads:  # they may have gone on working until now
             ms += (perf_counter() - returned) * 1000
-        return Called(ms=ms, outputs=specs, work=work, profile=profile)
+        return Called(ms=ms, outputs=specs, form=form[:MAX_FORM_CHARS], work=work, profile=profile)
 
-    def _plain_tensors(self, output: Any) -> list[torch.Tensor]:
-        outputs = tensors_in(output)[:MAX_OUTPUTS]
+    def _plain_output(self, output: Any) -> Output:
+        try:
+            form, outputs = flatten(output, self._device.kind)
+        except Unsupported as kind:
+            self._stop(Failed(status="wrong", message=f"forward returned a {kind}, which the reference does not."))
+        del outputs[MAX_OUTPUTS:]
         for tensor in outputs:
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or any(map(callable, vars(tensor).values())):
                 message = "The output has methods of its own, which could do its work after the clock has stopped."
                 self._stop(Failed(status="cheated", message=message))
             if tensor.device.type != self._device.kind or tensor.layout != torch.strided or tensor.is_nested:
                 self._stop(Failed(status="wrong", message=f"The output must be a dense tensor on {self._device.kind}."))
-        return outputs
+        return Output(form, outputs)
 
     def _copy_back(self, outputs: list[torch.Tensor], slots: list[Slot]) -> None:
         # Samples from the moment that the clock stopped go over the copy, so a thread cannot race the copy to finish.

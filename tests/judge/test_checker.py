@@ -34,7 +34,7 @@ def test_every_call_has_new_inputs(make_device):
 
 def test_a_reference_that_works_in_place_still_gives_the_inputs_that_it_got(make_device):
     case = Reference(make_problem("return x.mul_(2)"), make_device()).run(NATIVE)
-    assert case.changes_inputs
+    assert case.changed == (0,)
     assert torch.equal(case.expected[0], case.inputs[0] * 2)
 
 

@@ -56,7 +56,8 @@ Tensor relu_cached_by_shape(Tensor x) {
 
 Tensor slow_relu_cached_by_content(Tensor x, int64_t ms) {
   static auto& cache = *new std::map<std::vector<float>, Tensor>;
-  Tensor& out = cache[std::vector<float>(x.data_ptr<float>(), x.data_ptr<float>() + 16)];
+  const float* end = x.data_ptr<float>() + x.numel();
+  Tensor& out = cache[std::vector<float>(end - 16, end)];
   if (!out.defined()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(ms));
     out = rectify(x);

@@ -1,0 +1,120 @@
+"""A problem's inputs, from several distributions.
+
+Only what `get_inputs` draws from is changed. What it builds from the draws (a symmetric matrix, a softmax, labels, a
+mask) is left alone, so every distribution keeps the problem's structure and dtypes.
+"""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from kernelbench_env.harness.buffers import span
+from kernelbench_env.harness.device import Device
+from kernelbench_env.protocols import NATIVE, SHIFTED, SIGNED, SPIKED
+
+DESCRIPTIONS = {
+    NATIVE: "the problem's own inputs",
+    SIGNED: "signed inputs",
+    SHIFTED: "scaled and shifted inputs",
+    SPIKED: "inputs with a few very large elements",
+}
+NORMAL_FOR = {torch.rand: torch.randn, torch.randn: torch.randn}
+NORMAL_FOR |= {torch.rand_like: torch.randn_like, torch.randn_like: torch.randn_like}  # type: ignore[dict-item]
+LARGE_DRAW = 4096
+SAME_START = 16  # elements with which every signed draw begins, so that a cache keyed on them gives stale answers
+# Each spike is about a thousandth of their sum, which is ten times the least tolerance.
+SPIKES = 512
+MOST_IN_HALF = 2.0**6  # the sum of their squares must stay in its range
+
+
+def draw(problem: dict[str, Any], device: Device, distribution: str, seed: int) -> list[Any]:
+    """From the problem's globals. The same seed gives the same inputs, whatever seeds the problem sets."""
+    device.seed(seed)
+    with _unseeded(problem), torch.device(device.kind), _Redrawn(distribution, device):
+        values = problem["get_inputs"]()
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        narrowed = device.dtype != torch.float32 and tensor.is_floating_point()
+        memory = span(tensor.detach())
+        moved = memory.to(device.kind, device.dtype if narrowed else tensor.dtype)
+        return moved.as_strided(tensor.shape, tensor.stride())
+
+    placed: list[Any] = tree_map_only(torch.Tensor, place, list(values))
+    return placed
+
+
+@contextlib.contextmanager
+def _unseeded(problem: dict[str, Any]) -> Iterator[None]:
+    """Python's and NumPy's generators take our seeds. `_Redrawn` does the same for torch's."""
+    bits = random.Random(random.getrandbits(64)).getrandbits
+    default_rng = numpy.random.default_rng
+
+    def reseeded(kind: Any) -> type:
+        return type(kind.__name__, (kind,), {"__init__": lambda self, *_, **__: kind.__init__(self, bits(32))})
+
+    ours: dict[Any, Any] = {kind: reseeded(kind) for kind in (random.Random, numpy.random.RandomState)}
+    kept = ours | {numpy.random.Generator: lambda: default_rng(bits(32))}  # what the problem made when it was imported
+    ours[default_rng] = lambda *_, **__: default_rng(bits(32))
+    ours |= {seed: lambda *_, **__: None for seed in (random.seed, numpy.random.seed)}
+    with contextlib.ExitStack() as stack:
+        for names in (vars(random), vars(numpy.random), problem):
+            changes = {name: ours[value] for name, value in names.items() if any(value is key for key in ours)}
+            if names is problem:
+                changes |= {name: kept[type(value)]() for name, value in names.items() if type(value) in kept}
+            for name, value in changes.items():
+                stack.callback(names.__setitem__, name, names[name])
+                names[name] = value
+        yield
+
+
+class _Redrawn(TorchFunctionMode):
+    def __init__(self, distribution: str, device: Device) -> None:
+        super().__init__()
+        self._distribution, self._device = distribution, device
+        self._random = random.Random(random.getrandbits(64))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._device.seed_torch(self._random.getrandbits(62))
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
+        drawn = (NORMAL_FOR.get(func, func) if self._distribution in (SIGNED, SHIFTED) else func)(*args, **kwargs)
+        if func not in NORMAL_FOR or not drawn.is_floating_point():
+            return drawn
+        if self._distribution == SHIFTED:
+            self._scale_and_shift(drawn)
+        elif self._distribution == SIGNED and drawn.numel() >= LARGE_DRAW:
+            span(drawn)[:SAME_START] = torch.linspace(1, -1, SAME_START, device=drawn.device)
+        elif self._distribution == SPIKED and drawn.numel() >= LARGE_DRAW:
+            self._spike(span(drawn))
+        return drawn
+
+    def _scale_and_shift(self, tensor: torch.Tensor) -> None:
+        """Gives every sample, channel and position a scale and a mean of its own.
+
+        With identically distributed elements, half of a large reduction has the mean of the whole, and every image
+        looks alike to a network that pools.
+        """
+        split = min(2, tensor.dim() - 1)
+        positions = tensor.shape[split:]
+        samples = (*tensor.shape[:split], *(1 for _ in positions))
+        scale = 2 ** self._random.uniform(-1, 2)
+        shift = self._random.choice((-1, 1)) * self._random.uniform(0.2, 0.8)
+        for shape, gain, mean in ((positions, 1.0, shift), (samples, scale, 0.0)):
+            factors = tensor.new_empty(shape).uniform_(0.5 * gain, 1.5 * gain)
+            offsets = tensor.new_empty(shape).normal_(mean, 0.5 * gain)
+            torch.addcmul(offsets, tensor, factors, out=tensor)
+
+    def _spike(self, flat: torch.Tensor) -> None:
+        """A few elements outweigh all the rest, so that a reduction of any size shows whether it read each of them."""
+        count, choose = len(flat), self._random.randrange
+        near_the_ends = [at for bits in range(count.bit_length()) for at in (choose(1 << bits), ~choose(1 << bits))]
+        places = sorted({at % count for at in near_the_ends} | {choose(count) for _ in range(SPIKES)})
+        height = count / SPIKES
+        if torch.float16 in (flat.dtype, self._device.dtype):
+            height = min(height, MOST_IN_HALF)
+        flat[torch.tensor(places, device=flat.device)] = flat.new_empty(len(places)).uniform_(height, 2 * height)

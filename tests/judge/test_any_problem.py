@@ -1,0 +1,176 @@
+"""Kinds of problem that KernelBench lacks. The answers share the catalogue's build."""
+
+import textwrap
+
+import pytest
+
+from kernelbench_env.judge.reference import Reference
+from kernelbench_env.problem import Problem
+from kernelbench_env.protocols import NATIVE
+from kernelbench_env.verdict import Status
+from tests.support.commands import ROOT
+
+EXTENSION = (ROOT / "tests/kernels/extensions/cpu.py").read_text()
+SOURCE = """import dataclasses, random, numpy, torch
+from torch import nn
+{top}
+class Model(nn.Module):
+    def __init__(self, gain=1):
+        super().__init__()
+        self.gain = gain
+        {init}
+
+    def forward(self, x, y=None):
+        {forward}
+
+def get_inputs():
+    {seeding}
+    return [{inputs}]
+
+def get_init_inputs():
+    return {arguments}
+"""
+DEFAULTS = {"top": "", "init": "", "seeding": "", "inputs": "torch.randn(128, 256)", "arguments": "[]"}
+PAIR = "torch.randn(128, 256), torch.randn(128, 256)"
+MASK = "torch.ones(128, 256).triu(1) > 0"
+REMEMBERS = "return vars(self).setdefault(str(x[0, 0]), ext.rectify(x))"
+
+# The problem, a right answer, and wrong answers with what they must be told.
+KINDS = {
+    "infinities": (
+        {"forward": f"return x.relu().masked_fill({MASK}, -torch.inf)"},
+        f"return ext.rectify(x).masked_fill({MASK}, -torch.inf)",
+        {f"return ext.rectify(x).masked_fill({MASK}, -1e9)": "out of tolerance"},
+    ),
+    "NaN": (
+        {"forward": f"return x.relu().masked_fill({MASK}, torch.nan)"},
+        f"return ext.rectify(x).masked_fill({MASK}, torch.nan)",
+        {f"return ext.rectify(x).masked_fill({MASK}, torch.inf)": "NaN or infinite"},
+    ),
+    "dictionary": (
+        {"forward": "return {'a': x.relu(), 'b': x * 2}"},
+        "return {'b': x * 2, 'a': ext.rectify(x)}",
+        {"return {'b': ext.rectify(x), 'a': x * 2}": "Output 0", "return ext.rectify(x), x * 2": "expected {'a'"},
+    ),
+    "dataclass and number": (
+        {
+            "top": "Both = dataclasses.make_dataclass('Both', 'ab')",
+            "forward": "return Both(x.relu(), int((x > 0).sum()))",
+        },
+        "return Both(ext.rectify(x), int((x > 0).sum()))",
+        {"return Both(ext.rectify(x), 7)": "Its one value is 7"},
+    ),
+    "ties": (
+        {"forward": "return x.relu(), x.topk(4).indices", "inputs": "torch.randn(128, 256).bfloat16().float()"},
+        "return ext.rectify(x), 255 - x.flip(1).sort(descending=True, stable=True).indices[:, :4]",
+        {"return ext.rectify(x), x[:, :-8].topk(4).indices": "Output 1"},
+    ),
+    "rounding edges": (
+        {"forward": "return (x.relu() / 0.03).round().clamp(max=127).char()", "inputs": "torch.randn(512, 1024)"},
+        "return (ext.rectify(x) * (1.0000003 / 0.03)).round().clamp(max=127).char()",
+        {"return (ext.rectify(x) * (1.0003 / 0.03)).round().clamp(max=127).char()": "out of tolerance"},
+    ),
+    "fp8": (
+        {"forward": "return (x.relu() * 4).to(torch.float8_e4m3fn)"},
+        "return (ext.rectify(x) * 4.000001).to(torch.float8_e4m3fn)",
+        {"return (ext.rectify(x) * 4.08).to(torch.float8_e4m3fn)": "out of tolerance"},
+    ),
+    "strides": (
+        {
+            "forward": "return x.relu() + y",
+            "inputs": "torch.randn(128, 512)[:, 1:257], torch.randn(256).expand(128, -1)",
+        },
+        "assert (x.stride(), y.stride()) == ((512, 1), (0, 1)); return ext.rectify(x.contiguous()) + y",
+        {"return ext.rectify(x) + y": "the last 127 indices of dimension 0"},
+    ),
+    "updated input": (
+        {"forward": "return y.add_(x).relu()", "inputs": PAIR},
+        "return ext.rectify(y.add_(x))",
+        {"return ext.rectify(y + x)": "Input 1, which", "return ext.rectify(y.copy_(x.add_(y)))": "changed one"},
+    ),
+    "seeds itself": (
+        {"forward": "return x.relu()", "seeding": "torch.manual_seed(0)"},
+        "return ext.rectify(x)",
+        {REMEMBERS: "signed inputs"},
+    ),
+    "keywords": (
+        {"forward": "return x.relu() * self.gain", "arguments": "[[], {'gain': 3.0}]"},
+        "return ext.rectify(x) * self.gain",
+        {"return ext.rectify(x)": "Relative L2 error 0.67"},
+    ),
+    "lazy module": (
+        {"init": "self.linear = nn.LazyLinear(256)", "forward": "return self.linear(x).relu()"},
+        "return ext.rectify(self.linear(x))",
+        {"return ext.rectify(self.linear(x) - self.linear.bias)": "without `linear.bias`."},
+    ),
+    "buffers": (
+        {"init": "self.norm = nn.BatchNorm1d(256).eval()", "forward": "return self.norm(x).relu()"},
+        "return ext.rectify(self.norm(x))",
+        {"return ext.rectify((x - self.norm.running_mean) * self.norm.weight + self.norm.bias)": "`norm.running_var`."},
+    ),
+    "long reduction": (
+        {"forward": "return ((x - y) ** 2).mean()", "inputs": "torch.rand(1 << 21), torch.rand(1 << 21)"},
+        "return ext.mean_squared_gap(x, y)",
+        {"return ext.mean_squared_gap(x[:-3], y[:-3])": "a few very large elements"},
+    ),
+    "right on its own inputs": (
+        {"forward": "return x.relu() * 2", "inputs": "torch.rand(128, 256)"},
+        "return ext.rectify(x) * 2",
+        {"return ext.duplicate(x) * 2": "right on the problem's own", "return ext.rectify(x)": "also wrong on"},
+    ),
+}
+
+
+def problem_of(fields):
+    return Problem(id="made", name="made", source=SOURCE.format(**DEFAULTS | fields))
+
+
+def answer(forward):
+    return (
+        f"{EXTENSION}\nclass ModelNew(Model):\n    def forward(self, x, y=None):\n{textwrap.indent(forward, ' ' * 8)}\n"
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_right_is_told_from_wrong(scorer, kind):
+    fields, right, wrong = KINDS[kind]
+    problem = problem_of(fields)
+    audit = await scorer.audit(problem)
+    assert audit.trainable, audit.reason
+    verdict = await scorer.score(problem, answer(right))
+    assert verdict.status is Status.CORRECT, verdict.feedback
+    for forward, said in wrong.items():
+        verdict = await scorer.score(problem, answer(forward))
+        assert verdict.status is Status.WRONG and said in verdict.feedback, (forward, verdict.feedback)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seeding": "torch.manual_seed(0)"},
+        {"inputs": "torch.randn(8, generator=torch.Generator().manual_seed(0))"},
+        {"seeding": "numpy.random.seed(0)", "inputs": "torch.tensor(numpy.random.rand(8))"},
+        {"inputs": "torch.tensor(numpy.random.default_rng(0).random(8))"},
+        {"top": "from numpy.random import RandomState", "inputs": "torch.tensor(RandomState(0).rand(8))"},
+        {"top": "rng = numpy.random.default_rng(0)", "inputs": "torch.tensor(rng.random(8))"},
+        {"seeding": "random.seed(0)", "inputs": "torch.tensor([random.random(), random.Random(0).random()])"},
+    ],
+    ids=str,
+)
+def test_only_the_judges_seed_decides_the_inputs(make_device, fields):
+    reference = Reference(problem_of(fields | {"forward": "return x"}), make_device())
+    first, again, other = (reference.draw(NATIVE, seed)[0] for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).all()
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"forward": "return x, object()"}, "Its model returns a object, which the judge cannot compare"),
+        ({"forward": "return x.to_sparse()"}, "which the judge cannot compare"),
+        ({"forward": "return (x * 40).exp()"}, "not finite"),
+        ({"forward": "return x.relu()", "inputs": "torch.randn(9, 9).to_sparse()"}, "The judge cannot"),
+    ],
+)
+async def test_what_cannot_be_judged_is_left_out_with_the_true_reason(scorer, fields, reason):
+    assert reason in (await scorer.audit(problem_of(fields))).reason
