@@ -54,6 +54,7 @@ _PYTHON_LINE = re.compile(
 _OTHER_CLASS = re.compile(r"^[ \t]*+class[ \t]++(\w{1,80}+)[ \t]*+\([\w. ]{0,40}(?:Module|Model)\b", re.MULTILINE)
 _NATIVE = re.compile(r"^[ \t]*+#[ \t]*+include\b|\b__global__\b|\b(?:torch|at)::Tensor\b", re.MULTILINE)
 _PYTHON = re.compile(r"^[ \t]*+(?:import \w|from [\w.]++ import |def \w++\()", re.MULTILINE)
+_ONLY_INSIDE = "ModelNew is only inside {}, which is not graded. End the reasoning, then give the code."
 
 _NAME_USED = re.compile(r"(?<![\w.])[^\W\d]\w*+(?!=[^=])")
 _BINDING = (
@@ -122,14 +123,22 @@ def why_no_code(completion: str) -> str:
     text = completion.replace("\r\n", "\n").replace("\r", "\n")
     answer = strip_reasoning(text)
     tags = list(_REASONING_TAG.finditer(text))
-    unfinished = bool(tags and tags[-1]["open"]) and not _is_quoted(text, tags[-1].start())
-    if _MODEL_NEW.search(text) and not _MODEL_NEW.search(answer):
-        where = "reasoning that never ends" if unfinished else "the reasoning"
-        return f"ModelNew is only inside {where}, which is not graded. End the reasoning, then give the code."
-    if unfinished and not answer.strip():
+    ended = next((tag.end() for tag in reversed(tags) if not tag["open"]), 0)
+    if tags and tags[-1]["open"] and not _is_quoted(text, tags[-1].start()):
+        if _MODEL_NEW.search(text[:ended]):
+            return _ONLY_INSIDE.format("the reasoning")
+        if _MODEL_NEW.search(text[ended:]):
+            return _ONLY_INSIDE.format("reasoning that never ends")
         return "The reasoning never ends, so there is no answer. End it sooner, then give the code."
+    first, *others = _blocks(answer)
+    # Where code comes before any fence, the fence that is missing is the opening one.
+    if len(others) % 2 and not (_PYTHON.search(first.text) or _NATIVE.search(first.text)):
+        return "The answer is cut off inside a code block, before any class ModelNew. Keep it shorter."
     if classes := _OTHER_CLASS.findall(answer):
-        return f"The class is named {classes[-1]}. It must be named ModelNew."
+        name = next((name for name in reversed(classes) if name != "Model"), "Model")  # that may be the reference
+        return f"The class is named {name}. It must be named ModelNew."
+    if _MODEL_NEW.search(text) and not _MODEL_NEW.search(answer):
+        return _ONLY_INSIDE.format("the reasoning")
     if _PYTHON.search(answer):
         return "The code has no class ModelNew. Add one: a torch.nn.Module whose forward calls your kernel."
     if _NATIVE.search(answer):
