@@ -1,10 +1,11 @@
 """What the model is told: the task, and after each turn its feedback. Shared by every trainer."""
 
 import functools
+import itertools
 import os
 import re
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.runs.records import Message
 from kernelbench_env.submission import extract_code, strip_reasoning
-from kernelbench_env.verdict import DeviceInfo, Status, Verdict
+from kernelbench_env.verdict import DeviceInfo, Hotspot, Status, Verdict
 
 _EXAMPLE = ("problem.py", "solution.py")
 
@@ -97,9 +98,12 @@ class Prompts:
 
         # A broken template stops the start-up, rather than every rollout.
         self.messages(Problem(id="1/1", name="probe", level=1, source="class Model: ..."))
-        for status in Status:
-            timings = {"speedup": 1, "kernel_ms": 1, "reference_ms": 1} if status is Status.CORRECT else {}
-            self.following([], "", Verdict.model_validate({"status": status, "feedback": "Probe.", **timings}))
+        for verdict, cut_off in itertools.product(_probe_verdicts(), (False, True)):
+            try:
+                self.following([], "", verdict, cut_off)
+            except InputError as error:
+                case = f"a `{verdict.status}` verdict" + (", for an answer that was cut off" if cut_off else "")
+                raise InputError(f"{error}\nIt was tried on {case}.") from error
 
     def messages(self, problem: Problem) -> list[Message]:
         """A system message, unless its template is blank, and the task."""
@@ -112,6 +116,15 @@ class Prompts:
         self, messages: Sequence[Message], completion: str, verdict: Verdict, cut_off: bool = False
     ) -> list[Message]:
         return _following(self._templates, messages, completion, verdict, cut_off)
+
+
+def _probe_verdicts() -> Iterator[Verdict]:
+    """Every status, and a correct verdict both without and with the figures that are optional."""
+    yield from (Verdict(status=status, feedback="Probe.") for status in Status if status is not Status.CORRECT)
+    yield (correct := Verdict(status=Status.CORRECT, feedback="Probe.", speedup=1, kernel_ms=1, reference_ms=1))
+    figures = dict.fromkeys(("limit_ms", "uncertainty", "own_work", "own_speedup", "own_share", "device_speedup"), 0.5)
+    lists = dict.fromkeys(("hotspots", "left_to_torch"), (Hotspot(name="probe", share=0.5),) * 2)
+    yield correct.model_copy(update=figures | lists)
 
 
 def next_conversation(

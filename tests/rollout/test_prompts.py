@@ -82,13 +82,17 @@ def test_a_folder_replaces_files_one_by_one(tmp_path):
         ("system.jinja", "{{ 1 // problem.source.count('?') }}", r"system\.jinja, line 1: .*zero"),
         ("task.jinja", "{% include 'gone.jinja' %}", r"no gone\.jinja"),
         ("feedback.jinja", "{{ verdict.speedup * 2 }}", r"feedback\.jinja, line 1"),
+        ("feedback.jinja", "Go. {{ typo if cut_off }}", "'typo' is undefined.*`no_code`.*cut off"),
+        ("feedback.jinja", "Go. {% for spot in hotspots %}{{ spot.ms }}{% endfor %}", "'ms'.*`correct`"),
+        ("feedback.jinja", "Go. {{ verdict.limit_ms and verdict.limit_ms + 'ms' }}", "line 1.*`correct`"),
+        ("feedback.jinja", "{{ verdict.feedback }}", "renders as nothing.*`unscored`"),
         ("task.jinja", " ", "renders as nothing"),
         ("taks.jinja", "Go.", r"replaces nothing.*task\.jinja"),
     ],
 )
 def test_a_bad_template_is_reported_at_start_up(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=f"(?s){message}"):
         Prompts(ScoringSettings(), GPU, tmp_path)
 
 
