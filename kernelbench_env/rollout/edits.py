@@ -1,11 +1,12 @@
 """Squares the groups that a subclass returns with those that were played, so that the records stay true.
 
-A subclass may copy, rescore, reorder, drop or add groups and their rows. Rows are recognised by their tokens, so a
-group needs no marker that a copy could lose.
+A subclass may copy, rescore, reorder, drop or add groups and their rows. A copy is recognised by its tokens, so a
+group needs no marker that it could lose. Identity counts first, because different turns can hold equal rows.
 """
 
 import math
 import uuid
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -20,8 +21,9 @@ _COLUMNS = ("masks", "scores", "inference_logprobs", "overrides", "messages", "a
 def rows_of(data: Mapping[str, Any], played: Sequence[Group]) -> list[Attempt | None]:
     """What each row was made from, or None if it has new tokens. Equal rows are matched to their episodes in turn."""
     known: dict[tuple[int, ...], list[Attempt]] = {}
-    for row in (row for group in played for row in group.rows):
-        known.setdefault((*row.prompt.tokens, *row.completion.tokens), []).append(row)
+    for group in sorted(played, key=lambda group: _likeness(data, group), reverse=True):
+        for row in group.rows:
+            known.setdefault(_tokens(row), []).append(row)
     rows: list[Attempt | None] = []
     for tokens in data["tokens"]:
         equal = known.get(tuple(tokens), [])
@@ -31,19 +33,17 @@ def rows_of(data: Mapping[str, Any], played: Sequence[Group]) -> list[Attempt | 
 
 def reconciled(played: Sequence[Group], returned: Any, problem_id: str, group_size: int) -> list[Group]:
     """One Group for each that was played, then one for each that was added. `returned` is a group, a list or None."""
-    listed = returned if isinstance(returned, list | tuple) else [returned]
-    edited = [_checked(data, group_size) for data in listed if data is not None]
-    offered = [group for group in played if group.data]
+    listed = [data for data in (returned if isinstance(returned, list | tuple) else [returned]) if data is not None]
+    edited = [_checked(data, group_size) for data in listed]
+    sources = _sources(listed, [group for group in played if group.data])
     claimed: dict[int, Group] = {}
     added: list[Group] = []
     rollout = played[0].outcome.rollout if played else uuid.uuid4().hex
     for place, data in enumerate(edited):
-        rows = rows_of(data, offered)
-        source = next((group for group in offered for row in rows if any(row is own for own in group.rows)), None)
-        if not any(rows) and len(edited) == len(offered):  # every row was rewritten, so only its place tells
-            source = offered[place]
-            rows = list(source.rows) if len(source.rows) == len(rows) else rows
-        if source and id(source) not in claimed:
+        if source := sources.get(place):
+            rows = rows_of(data, [source])
+            if not any(rows) and len(rows) == len(source.rows):  # every row was rewritten, so only its place tells
+                rows = list(source.rows)
             claimed[id(source)] = Group(_rescored(source, data, rows), source.samples, data)
         else:
             added.append(Group(Outcome(rollout=rollout, problem=problem_id, extra=len(added) + 1), (), data))
@@ -51,11 +51,34 @@ def reconciled(played: Sequence[Group], returned: Any, problem_id: str, group_si
     return own + added
 
 
+def _sources(returned: Sequence[Mapping[str, Any]], offered: Sequence[Group]) -> dict[int, Group]:
+    """By place, the group that each was made from. The closest pairs go first, and a group is claimed once."""
+    likeness = {(n, m): _likeness(data, group) for n, data in enumerate(returned) for m, group in enumerate(offered)}
+    known = {n for (n, _), signs in likeness.items() if any(signs)}
+    pairs: dict[int, int] = {}
+    for n, m in sorted(likeness, key=likeness.__getitem__, reverse=True):
+        by_place = n == m and n not in known and len(returned) == len(offered)
+        if (any(likeness[n, m]) or by_place) and n not in pairs and m not in pairs.values():
+            pairs[n] = m
+    return {n: offered[m] for n, m in pairs.items()}
+
+
+def _likeness(data: Mapping[str, Any], group: Group) -> tuple[bool, int, int]:
+    """Whether it is the very group, how many rows are the very same lists, and how many are equal."""
+    same = set(map(id, data["tokens"])) & set(map(id, group.data.get("tokens", ())))
+    equal = Counter(map(tuple, data["tokens"])) & Counter(map(_tokens, group.rows))
+    return data is group.data, len(same), equal.total()
+
+
+def _tokens(row: Attempt) -> tuple[int, ...]:
+    return (*row.prompt.tokens, *row.completion.tokens)
+
+
 def _rescored(source: Group, data: dict[str, Any], rows: Sequence[Attempt | None]) -> Outcome:
     tied = dict(zip(source.outcome.episodes, source.outcome.tied_rewards, strict=True))
     places: dict[int, int] = {}
     for place, row in enumerate(rows):
-        if row and any(row is own for own in source.rows):
+        if row:
             places.setdefault(row.sample.episode, place)  # a later copy fills an ended episode's place
     counted = counted_scores(data)
     return source.outcome.model_copy(
