@@ -13,6 +13,12 @@ Json = dict[str, Any]
 
 # vLLM fills in what is not sent from the model's generation config, and the trainer would not know.
 _UNFILTERED = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+# Gateways pass on each provider's own words.
+_FINISH_REASONS = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    "abort": "abort",
+}
 
 
 @dataclass(frozen=True)
@@ -118,17 +124,26 @@ def _hosted_chat_body(limit_name: str, neutral_too: bool, request: SamplingReque
 
 
 def _chat_choices(answer: Json) -> list[Choice]:
+    """Only what the model itself did is graded. Reasoning can end, or use up the limit, before any content."""
     choices = []
     for choice in answer["choices"]:
-        if choice.get("finish_reason") == "content_filter":
+        given = choice.get("finish_reason") or "stop"
+        if given == "content_filter":
             raise SamplingError("its content filter withheld the completion")
         message = choice["message"]
+        if refusal := message.get("refusal"):
+            raise SamplingError(f"it refused the prompt: {refusal!r:.200}")
+        if not (reason := _FINISH_REASONS.get(given.lower())):
+            raise SamplingError(f"the completion ended for the reason {given!r:.80}")
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        if message.get("content") is None and reason == "stop" and not reasoning:
+            raise SamplingError("the completion has no content")
         text = message.get("content") or ""
         if not isinstance(text, str):
             raise ValueError("a message's content is not text")
-        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        if reasoning:
             text = f"<think>\n{reasoning}" + (f"\n</think>\n\n{text}" if text else "")
-        choices.append(Choice(text, choice.get("finish_reason")))
+        choices.append(Choice(text, reason))
     return choices
 
 

@@ -23,6 +23,7 @@ from kernelbench_env.inference.connection import (
     NotFoundError,
     OutageError,
     RateLimitError,
+    RefusedKeyError,
     RequestTimeoutError,
     ServerFaultError,
 )
@@ -63,8 +64,10 @@ class InferenceServer:
     async def identify(self) -> None:
         """Learns the model's name, where its weights came from and its context, if the server lists them."""
         # The example trainer's server lists nothing, and a hosted API's key may be for completions alone.
-        with contextlib.suppress(SamplingError):
+        try:
             self.models = Models(self._server.model_name, await self._at_start(self._list))
+        except SamplingError as error:
+            logger.info("Going on without a list of the server's models: %s", error)
 
     async def load_tokenizer(self, name: str | None) -> ChatTokenizer:
         """By default the model's own."""
@@ -133,7 +136,10 @@ class InferenceServer:
         return choice.exact[1][0] if choice.exact else None
 
     async def _list(self) -> list[Card]:
-        listing = await self.connection.call("/models", None, min(_LISTING_SECONDS, self._server.timeout))
+        try:
+            listing = await self.connection.call("/models", None, min(_LISTING_SECONDS, self._server.timeout))
+        except RefusedKeyError as error:  # if the key is wrong, the next request for completions says so
+            raise SamplingError(str(error)) from None
         try:
             return [Card.read(card) for card in listing["data"]]
         except (KeyError, TypeError, AttributeError):

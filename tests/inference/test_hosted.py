@@ -39,6 +39,10 @@ def once(answer, when=is_task):
     return lambda body: pending.pop() if pending and when(body) else None
 
 
+def chat(content, reason, **message):
+    return 200, {"choices": [{"message": {"content": content, **message}, "finish_reason": reason}]}
+
+
 def statuses(run_dir):
     return {sample["verdict"]["status"] for sample in records(run_dir / "samples.jsonl")}
 
@@ -65,6 +69,9 @@ def test_an_error_inside_a_200_is_retried_and_never_graded(command, hosted, run_
     [
         ((403, {"error": {"code": 403, "message": "Your input was flagged"}}), "was flagged"),
         ((200, {"choices": [{"message": {"content": None}, "finish_reason": "content_filter"}]}), "content filter"),
+        (chat("Here is", "insufficient_system_resource"), "insufficient_system_resource"),
+        (chat(None, "stop"), "no content"),
+        (chat("", "stop", refusal="I cannot help"), "I cannot help"),
     ],
 )
 def test_one_refused_prompt_costs_one_group(command, hosted, run_dir, answer, reason):
@@ -74,13 +81,39 @@ def test_one_refused_prompt_costs_one_group(command, hosted, run_dir, answer, re
     assert [outcome["dropped"] for outcome in records(run_dir / "outcomes.jsonl")] == ["server_error", None]
 
 
-@pytest.mark.parametrize("as_date", [False, True])
-def test_retry_after_is_waited_for(command, hosted, as_date):
+@pytest.mark.parametrize(
+    ("answer", "cut_off"),
+    [
+        (chat("Here is", "MAX_TOKENS"), True),
+        (chat(None, "length"), True),
+        (chat("No idea.", "end_turn", refusal=None), False),
+        (chat("No idea.", None), False),
+        (chat(None, "stop", reasoning="I give up."), False),
+    ],
+)
+def test_what_the_model_itself_did_is_graded(command, hosted, run_dir, answer, cut_off):
+    assert command("process", hosted(once(answer)), group_size=1)[0] == 0
+    [sample] = records(run_dir / "samples.jsonl")
+    assert (sample["verdict"]["status"], sample["cut_off"]) == ("no_code", cut_off)
+
+
+@pytest.mark.parametrize(
+    "error", [{"code": "rate_limit_exceeded"}, {"type": "rate_limit_error"}, {"status": "RESOURCE_EXHAUSTED"}]
+)
+def test_a_named_rate_limit_inside_a_200_is_waited_out(command, hosted, error):
+    api = hosted(once((200, {"error": error}), bool))
+    status, _, err = command("process", api)
+    assert status == 0, err
+    assert "Waiting for the inference server" in err
+
+
+@pytest.mark.parametrize(("code", "as_date"), [(429, False), (429, True), (200, False)])
+def test_retry_after_is_waited_for(command, hosted, code, as_date):
     def limited(body):
         if is_task(body):
             asked.append(time.time())
             when = email.utils.formatdate(asked[0] + 2, usegmt=True) if as_date else "1"
-            return (429, {"error": "slow down"}, {"Retry-After": when}) if len(asked) == 1 else None
+            return (code, {"error": "slow down"}, {"Retry-After": when}) if len(asked) == 1 else None
 
     asked = []
     assert command("process", hosted(limited), group_size=1)[0] == 0
@@ -95,8 +128,9 @@ def test_a_rate_limit_at_start_up_is_waited_out(command, hosted):
     assert err.count("Waiting for the inference server") == 2
 
 
-def test_a_key_that_may_not_list_models_still_samples(command, hosted):
-    api = hosted(lambda body: None, lambda: (403, {"error": "Missing scopes"}))
+@pytest.mark.parametrize("code", [401, 403])
+def test_a_key_that_may_not_list_models_still_samples(command, hosted, code):
+    api = hosted(lambda body: None, lambda: (code, {"error": "Missing scopes"}))
     assert command("process", api, *flags("openai", model_name="test-model"))[0] == 0
 
 

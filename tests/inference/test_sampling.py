@@ -220,3 +220,12 @@ def test_a_server_that_refuses_every_problem_stops_the_run(command, server, run_
     assert status == 1
     assert "groups in a row: HTTP 400" in err
     assert "server_error" in {outcome["dropped"] for outcome in records(run_dir / "outcomes.jsonl")}
+
+
+def test_a_server_on_this_machine_is_not_reached_through_the_proxy(command, server, monkeypatch):
+    proxy, asked = server(), []
+    proxy.respond = lambda path, body, key: asked.append(path) or (502, {})
+    monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    assert (command("process", server("wrong"))[0], asked) == (0, [])
