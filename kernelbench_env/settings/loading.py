@@ -27,6 +27,7 @@ Sections = Mapping[str, type[BaseModel]]
 SECTIONS: Sections = {"env": EnvSettings, "openai": ServerSettings, "train": TrainSettings}
 _SWITCHED_OFF = ("slurm", "testing")  # most Atropos configs carry these two, set to false
 _TOP_LEVEL = (*_SWITCHED_OFF, "max_n_completions")
+_PASSED_ON = ("train.vllm_args", "train.trainer_args")  # their values are flags, which add up, and may hold a token
 _OTHER_NAMES = {"model": "model_name", "url": "base_url", "steps": "total_steps", "lr": "learning_rate"}
 
 
@@ -62,11 +63,12 @@ def split_flags(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[s
         key = normal_key(name.removeprefix("--"))
         if not name.startswith("--") or not ("." in key or key in _TOP_LEVEL):
             rest.append(argument)
+        elif key in _PASSED_ON and (equals or pending):
+            flags[key] = f"{flags.get(key) or ''} {value if equals else pending.pop(0)}".strip()
         elif equals:
             flags[key] = value
         else:
-            takes_flags = key.endswith("_args")
-            flags[key] = pending.pop(0) if pending and (takes_flags or not pending[0].startswith("--")) else None
+            flags[key] = pending.pop(0) if pending and not pending[0].startswith("--") else None
     return flags, rest
 
 
@@ -146,7 +148,7 @@ def _explain(section: str, error: Mapping[str, Any], sections: Sections) -> str:
     if error["type"] == "extra_forbidden":
         return _unknown(key, sections)
     message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    quotable = error["loc"] and not key.endswith(("api_key", "_url"))
+    quotable = error["loc"] and not key.endswith(("api_key", "_url", *_PASSED_ON))
     return f"{key}: {message}" + (f" (got {without_credentials(repr(error['input']))})" if quotable else "")
 
 
@@ -173,7 +175,15 @@ class _Key(str):
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        sections = [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else []
+        servers = [entry for section in sections if isinstance(section, yaml.SequenceNode) for entry in section.value]
+        self._of_settings = {node, *sections, *servers}
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if node not in self._of_settings:  # the keys inside a setting's value are the user's data
+            return super().construct_mapping(node, deep)
         written: dict[str, _Key] = {}
         for name in (name for name, _ in node.value if isinstance(name, yaml.ScalarNode)):
             key = _Key(normal_key(name.value))

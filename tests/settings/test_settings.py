@@ -4,7 +4,7 @@ import pytest
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problems import load_problem
-from kernelbench_env.settings import load_config, split_flags
+from kernelbench_env.settings import Config, EnvSettings, load_config, split_flags
 from kernelbench_env.settings.atropos import AtroposSettings
 from kernelbench_env.settings.inference import ServerSettings
 from kernelbench_env.settings.loading import SECTIONS
@@ -66,6 +66,29 @@ def test_keys_and_keywords_as_people_type_them(from_yaml):
     assert load_problem(config.env.problems).id == "starter/relu"
 
 
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        ("--z 1 --b 'x y'", [], ["--z", "1", "--b", "x y"]),
+        ("[--z 1, --b, x y, --c=x y, --d, 2]", [], ["--z", "1", "--b", "x y", "--c=x y", "--d", "2"]),
+        ("--z", ["--train.vllm_args", "--b 1", "--train.vllm_args=--c"], ["--b", "1", "--c"]),
+        ("", [], []),
+    ],
+)
+def test_another_programs_flags_as_people_write_them(tmp_path, text, flags, words):
+    (tmp_path / "config.yaml").write_text(f"train:\n  vllm_args: {text}")
+    assert load_config(str(tmp_path / "config.yaml"), split_flags(flags)[0]).train.vllm_args == words
+
+
+def test_the_keys_inside_a_subclasss_setting_stay_as_written(tmp_path):
+    class Own(EnvSettings):
+        table: dict
+
+    (tmp_path / "config.yaml").write_text("Env:\n  Table: {Re-LU: {A: 1, a: 2}, 3: [{B-b: 4}]}")
+    config = load_config(str(tmp_path / "config.yaml"), defaults=Config(Own(table={}), [ServerSettings()]))
+    assert config.env.table == {"Re-LU": {"A": 1, "a": 2}, 3: [{"B-b": 4}]}
+
+
 def test_a_bad_flag_is_not_blamed_on_the_file(from_yaml):
     with pytest.raises(InputError, match=r"^env\.seed"):
         from_yaml("env: {seed: 1}", "--env.seed x")
@@ -99,6 +122,12 @@ def test_an_empty_file_gives_the_defaults(from_yaml):
         ("openai:\n- timeout: 0\n- timeout: 1", "", "line 2: openai.timeout"),
         ("env: {seed: 1}\nenv: {group_size: 2}", "", "line 2: env is given twice"),
         ("", f"--env.scorer ftp://me:{SECRET}@host", "env.scorer: expected"),
+        ("train: {vllm_args: {dtype: float32}}", "", "line 1: train.vllm_args: expected flags"),
+        ("train: {vllm_args: [{--dtype: float32}]}", "", "train.vllm_args: expected flags"),
+        ("train: {trainer_args: 5}", "", "train.trainer_args: expected flags"),
+        ("train: {trainer_args: lr 5}", "", "train.trainer_args: expected flags"),
+        (f"train: {{vllm_args: --hf-token {SECRET} --port 1}}", "", "set openai.base_url"),
+        ("", "--train.trainer_args --training-step=9", "set env.total_steps"),
         ("env: 3", "", "env: expected `key: value` lines"),
         ("slurm: true", "", "slurm: only false"),
         (f"openai:\n  api_key: {SECRET}: x", "", "line 2: not valid YAML"),
