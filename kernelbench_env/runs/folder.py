@@ -20,7 +20,7 @@ from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.evaluation import of_whole_rollouts
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
-from kernelbench_env.settings import Config
+from kernelbench_env.settings import Config, EnvSettings
 from kernelbench_env.verdict import DeviceInfo
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,10 @@ class RunFolder:
                     f"Another run is using {self.path}. Stop it, or choose another --env.run_dir."
                 ) from None
         if (self.path / "run.json").exists():
-            self.earlier = load_state(self.path)
+            state = load_state(self.path)
+            if not (state.samples or state.outcomes or state.evaluations or state.unfinished):
+                return  # a start that failed, perhaps for the very setting that has been changed
+            self.earlier = state
             env = self._config.env
             if env.reward == "default" != self.earlier.default_reward == self.earlier.settings.get("reward"):
                 env.reward = self.earlier.default_reward
@@ -133,6 +136,7 @@ class RunFolder:
             raise InputError(f"{self.path} holds a run of `{earlier.command}`, not of `{self._command}`. {_ELSEWHERE}")
         now = self._config.without_secrets()["env"]
         keys = _FIXED + (_FIXED_IN_EVALUATE if self._command == "evaluate" else ())
+        keys += tuple(key for key in now if key not in EnvSettings.model_fields)  # a subclass's may change the scores
         before = {key: earlier.settings.get(key, now[key]) for key in keys}
         if changes := [
             f"  env.{key} was {old}, and is now {now[key]}" for key, old in before.items() if old != now[key]
