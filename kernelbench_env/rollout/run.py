@@ -145,9 +145,12 @@ class Run:
             metrics["problems/mean_weight"] = sum(weights) / len(weights)
         self.monitor.report(self.step, metrics | (extra or {}))
 
-    async def evaluate(self, earlier: Sequence[Sample] = (), progress: Progress | None = None) -> Evaluation:
+    async def evaluate(
+        self, earlier: Sequence[Sample] = (), progress: Progress | None = None, step: int | None = None
+    ) -> Evaluation:
         """One pass over the held-out problems. `earlier` has the whole rollouts of a pass that was interrupted."""
-        env, step, model = self.config.env, self.step, self.policy.model or None  # one adapter for the whole pass
+        env, model = self.config.env, self.policy.model or None  # one adapter for the whole pass
+        step = self.step if step is None else step
         samples = list(earlier)
         refused: dict[str, str] = {}
         waiting = iter(self.held_out.problems)

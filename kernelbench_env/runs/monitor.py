@@ -137,7 +137,8 @@ class Monitor:
 
     def report_evaluation(self, evaluation: Evaluation) -> None:
         metrics = evaluation_metrics(evaluation)
-        logger.info("Evaluation at step %d: %s", evaluation.step, _line(metrics))
+        model = f" of {evaluation.model}" if evaluation.model else ""
+        logger.info("Evaluation at step %d%s: %s", evaluation.step, model, _line(metrics))
         if self._wandb:
             for kind, parts in (("level", evaluation.by_level), ("turn", evaluation.by_turn)):
                 for part, figures in parts.items():
