@@ -14,13 +14,15 @@ from typing import Any
 
 import aiohttp
 import tenacity
-from atroposlib.envs.base import BaseEnv, BaseEnvConfig, EvalHandlingEnum
+from atroposlib.envs.base import BaseEnv, BaseEnvConfig
 from atroposlib.envs.server_handling.server_baseline import APIServerConfig
 
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.inference.checks import WeightWatch
+from kernelbench_env.inference.connection import base_and_key
 from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.problem import Problem
+from kernelbench_env.rollout.bundled_trainer import BundledTrainer
 from kernelbench_env.rollout.edits import reconciled, rows_of
 from kernelbench_env.rollout.groups import Group
 from kernelbench_env.rollout.offline import Hooks
@@ -30,7 +32,6 @@ from kernelbench_env.rollout.trainer_api import API_ERRORS, TrainerApi
 from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import DropCause, Sample
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings
-from kernelbench_env.settings.inference import DEFAULT_URL
 from kernelbench_env.settings.urls import without_credentials
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,8 @@ class KernelBenchEnv(BaseEnv):
     name = "kernelbench"
     env_config_cls: type[KernelBenchEnvConfig] = KernelBenchEnvConfig
     eval_runner: asyncio.Task[None] | None
+    curr_step: int
+    items_sent_this_step: int
 
     def __init__(
         self,
@@ -89,29 +92,31 @@ class KernelBenchEnv(BaseEnv):
         if slurm or testing:
             raise InputError("slurm and testing are not supported. List the servers, or use the replay setting.")
         servers = list(map(ServerSettings.of, server_configs))
-        self._config = Config(config, servers)
+        own = config if isinstance(config, BaseEnvConfig) else self.env_config_cls(**dict(config))
+        self._config = Config(own, servers)
         self.view = view
+        self.bundled_trainer: BundledTrainer | None = None
         self._command = "serve"
         self._watching: asyncio.Task[Any] | None = None
-        self._trainer_ended = False
+        self._evaluating: asyncio.Task[None] | None = None
+        self._steps_are_the_trainers = False
         self._api = TrainerApi(config.rollout_server_url)
         self._polling = asyncio.Lock()
         self._stack = AsyncExitStack()
         self._rollouts: set[asyncio.Task[Any]] = set()
         self._failure: Exception | None = None
 
-        # Atropos loads a tokenizer and makes clients here. It gets stand-ins: the real tokenizer may depend on what
-        # the server says, and Atropos's clients hang on a dead server and lose the sampled token ids.
-        stand_ins = [APIServerConfig(base_url=DEFAULT_URL, api_key="unused") for _ in servers]
+        # Atropos would load a tokenizer here, which may depend on what the server says, and take over the groups' file.
+        # Its clients are only for subclasses: they lose the sampled token ids.
+        self._clients = [
+            APIServerConfig(base_url=url, api_key=key, health_check=False) for url, key in map(base_and_key, servers)
+        ]
         with tempfile.TemporaryDirectory() as folder:
             byte_tokenizer().save_pretrained(folder)
-            changes = {
-                "tokenizer_name": folder,
-                "data_path_to_save_groups": None,
-                "eval_handling": EvalHandlingEnum.NONE,  # its other ways cancel rollouts; see get_next_item
-            }
-            own = config if isinstance(config, BaseEnvConfig) else self.env_config_cls(**dict(config))
-            super().__init__(own.model_copy(update=changes), stand_ins)
+            super().__init__(
+                own.model_copy(update={"tokenizer_name": folder, "data_path_to_save_groups": None}), self._clients
+            )
+        self.config = own  # its eval_handling is text, which Atropos takes for NONE; see get_next_item
 
     @classmethod
     def config_init(cls) -> tuple[KernelBenchEnvConfig, list[ServerSettings]]:
@@ -137,8 +142,8 @@ class KernelBenchEnv(BaseEnv):
         try:
             async with self._stack:
                 await super().env_manager()
-                if self.eval_runner:  # that of the last step
-                    await self.eval_runner
+                if last := self._evaluating or self.eval_runner:
+                    await last
                 if self._failure:
                     raise self._failure
         except API_ERRORS as error:
@@ -168,16 +173,22 @@ class KernelBenchEnv(BaseEnv):
         # Atropos calls cleanup() after every rollout and never at the end, so the run is closed by env_manager.
         self._run = await self._stack.enter_async_context(open_run(self._config, self._command))
         self.tokenizer = self._run.context.tokenizer.backend
+        self._name_models()
         if self._command != "serve":
             return
         if self.view:
             await self._stack.enter_async_context(self.view(self._run))
         self._stack.push_async_callback(self._wind_down)
-        self._watches = [WeightWatch(server, self._config.env) for server in self._run.servers]
+        self._watches = [WeightWatch(server, self.config) for server in self._run.servers]
         if self.config.worker_timeout is None:
             self.config.worker_timeout = self._run.worst_group_seconds()
         if self.config.worker_timeout > 0:
             self._run.group_seconds = self.config.worker_timeout
+
+    def _name_models(self) -> None:
+        """Or a subclass that asks `self.server` would get the frozen base model."""
+        for theirs, ours in zip(self._clients, self._run.servers, strict=False):
+            theirs.model_name = ours.models.newest
 
     def _require_set_up(self) -> None:
         if not hasattr(self, "_run"):
@@ -202,7 +213,8 @@ class KernelBenchEnv(BaseEnv):
             "group_size": env.group_size,
         }
         answer: dict[str, Any] = await self._until("POST", "/register-env", body, lambda a: a["status"] == "success")
-        if self._config.env.total_steps == -1:
+        self._steps_are_the_trainers |= env.total_steps == -1
+        if self._steps_are_the_trainers:
             env.total_steps = sys.maxsize if answer["num_steps"] == -1 else answer["num_steps"]
         return answer
 
@@ -214,8 +226,6 @@ class KernelBenchEnv(BaseEnv):
         batch, group, steps = self.config.batch_size, self.config.group_size, self.config.total_steps
         if batch < group or batch % group:
             raise InputError(f"env.group_size ({group}) must divide the trainer's batch size ({batch}).")
-        if group == 1 and self.config.ensure_scores_are_not_same:
-            raise InputError("env.group_size is 1, so env.ensure_scores_are_not_same would drop every group.")
         self._run.step = self.curr_step
         self._run.progress = Progress("steps", self.curr_step, None if steps == sys.maxsize else steps)
         # Atropos drops a sequence that reaches the limit.
@@ -253,7 +263,7 @@ class KernelBenchEnv(BaseEnv):
         """See load_checkpoint."""
 
     async def get_next_item(self) -> Problem | None:
-        env = self._config.env
+        env = self.config
         if self.eval_runner and not self.eval_runner.done():
             share = {"NONE": 1, "LIMIT_TRAIN": env.eval_limit_ratio, "STOP_TRAIN": 0}[env.eval_handling]
             if len(self.workers) >= int(share * self._run.workers):
@@ -271,7 +281,7 @@ class KernelBenchEnv(BaseEnv):
 
     async def _draw(self) -> Problem:
         while not self.backlog:
-            if item := await self.get_next_item():
+            if (item := await self.get_next_item()) is not None:
                 return item
             await asyncio.sleep(_POLL_SECONDS)
         problem: Problem = self.backlog.pop()
@@ -288,7 +298,9 @@ class KernelBenchEnv(BaseEnv):
             with suppress(HostError):  # the folder fails every later write too, so this is not missed
                 self._run.settle([group.dropped(DropCause.CANCELLED) for group in trip.played])
             raise
-        return self._run.vetted(reconciled(trip.played, data or None, item.id, self.config.group_size))
+        # A subclass's item may be anything, and it may have made its groups without playing a problem.
+        problem = trip.played[0].outcome.problem if trip.played else str(getattr(item, "id", type(item).__name__))
+        return self._run.vetted(reconciled(trip.played, data or None, problem, self.config.group_size))
 
     async def handle_env(self, item_uuid: str) -> list[dict[str, Any]] | None:
         """Atropos's own would log a failure and go on for ever."""
@@ -317,7 +329,9 @@ class KernelBenchEnv(BaseEnv):
         except asyncio.CancelledError:
             lost = DropCause.CANCELLED
             # Atropos takes a cancelled rollout up again only if it had not yet been collected.
-            self._run.curriculum.release(item.id)
+            for group in groups:
+                if group.data and group.outcome.turn == 1 and not group.outcome.extra:
+                    self._run.curriculum.release(group.outcome.problem)
             raise
         finally:
             self._run.settle([group.dropped(lost) if lost and group.data else group for group in groups])
@@ -344,32 +358,53 @@ class KernelBenchEnv(BaseEnv):
                 await self._api.send([data | {"env_id": self.env_id} for data in scored_data])
 
     async def env_step_checks(self) -> None:
+        """Atropos's own compares remainders, so it misses an interval of 1, and any jump of a whole interval."""
         if self._failure:
             raise self._failure
-        before, every = self.curr_step, self.config.steps_per_eval
-        self._run.step = self._run.progress.done = self.status_dict["current_step"]
-        await super().env_step_checks()
-        if self._trainer_ended:
-            self.config.total_steps = -1  # which ends Atropos's loop
-        elif self.curr_step != before and (self._watching is None or self._watching.done()):
-            self._watching = asyncio.create_task(self._watch_weights(self.curr_step))
-        # Atropos compares remainders, so it misses an interval of 1, and any jump of a whole interval.
-        due = every > 0 and self.curr_step // every > before // every
-        if due and (self.eval_runner is None or self.eval_runner.done()):
+        before, step = self.curr_step, self.status_dict["current_step"]
+        self.curr_step = self._run.step = self._run.progress.done = step
+        self._name_models()
+
+        def passed(every: int) -> bool:
+            return every > 0 and step // every > before // every
+
+        if trainer := self.bundled_trainer:
+            self._evaluating = self._evaluating or asyncio.create_task(self._evaluate_adapters(trainer))
+            if trainer.ended:
+                self.config.total_steps = -1  # which ends Atropos's loop
+        elif passed(self.config.steps_per_eval) and (self.eval_runner is None or self.eval_runner.done()):
             self.eval_runner = asyncio.create_task(self.evaluate())
+        if passed(self.checkpoint_interval):
+            self.save_checkpoint(step - step % self.checkpoint_interval)
+        if step != before and (self._watching is None or self._watching.done()):
+            self._watching = asyncio.create_task(self._watch_weights(step))
+        if step != before and self.items_sent_this_step >= self.config.min_items_sent_before_logging:
+            self.items_sent_this_step = 0
+            await self.wandb_log({})
 
     async def _watch_weights(self, step: int) -> None:
         with suppress(KernelBenchEnvError):  # the next rollout meets it too
             for watch in self._watches:
                 await watch.check(step)
 
-    def finish(self) -> None:
-        """The trainer has ended, so `env_manager` returns once any evaluation has."""
-        self._trainer_ended = True
+    async def _evaluate_adapters(self, trainer: BundledTrainer) -> None:
+        """Outlasts Atropos's loop, which ends once the last batch is queued."""
+        if (every := self.config.steps_per_eval) <= 0:
+            return
+        try:
+            async for _ in trainer.evaluations(self._run.servers[0], every):
+                self._name_models()
+                self.eval_runner = asyncio.create_task(self.evaluate())
+                await self.eval_runner
+        except Exception as error:  # nothing awaits this task until the end
+            self._failure = self._failure or error
 
     async def evaluate(self, *args: Any, **kwargs: Any) -> None:
         try:
-            await self._run.evaluate()
+            for server in self._run.servers:
+                await server.refresh()
+            trainer = self.bundled_trainer
+            await self._run.evaluate(step=trainer.step_of(self._run.policy.model) if trainer else None)
         except Exception as error:  # nothing awaits this task
             self._failure = self._failure or error
 
@@ -381,11 +416,13 @@ class KernelBenchEnv(BaseEnv):
         self._run.report(self.perf_stats(wandb_metrics or {}))
 
     async def _wind_down(self) -> None:
-        tasks = {*self.workers, *self._rollouts, *filter(None, [self.eval_runner, self._watching])}
+        tasks = {*self.workers, *self._rollouts, *filter(None, [self.eval_runner, self._watching, self._evaluating])}
         for task in tasks:
             if not task.cancelling():  # a second cancellation would cut short the clean-up after the first
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if self._steps_are_the_trainers:  # the caller may use its config again
+            self.config.total_steps = -1
         if hasattr(self, "env_id"):
             self._run.report()
             with suppress(*API_ERRORS):

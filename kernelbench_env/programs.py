@@ -40,9 +40,10 @@ class Program:
         code = self.process.poll()
         return code if code is None or code >= 0 else 128 - code
 
-    def failure(self) -> HostError:
+    def failure(self, remark: str = "") -> HostError:
         code = self.process.returncode
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+        how += remark and f", {remark}"
         if not self.log:
             return HostError(f"{self.name} {how}.")
         with self.log.open(errors="replace") as lines:

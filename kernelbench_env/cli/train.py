@@ -7,7 +7,7 @@ import os
 import shutil
 import socket
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,19 +45,19 @@ class Shares:
 
 
 async def run(args: Namespace, config: Config) -> int:
-    from kernelbench_env.rollout.startup import checked_problems
+    from kernelbench_env.rollout.startup import check_prompts, checked_problems
 
     extras.require("train")
     python = _vllm_python(config)
     shares = share_gpus(config, visible_gpus())
     config = _settled(config, shares)
-    checked_problems(config, "serve")
+    check_prompts(config.env, checked_problems(config, "serve"), _scores_on_a_gpu(config))
     with RunFolder(config, "serve") as folder:  # a folder that `serve` would refuse is refused before vLLM loads
-        logs, checkpoints = folder.path / "logs", folder.path.absolute() / "checkpoints"
-    if any(checkpoints.glob("*")):
+        logs, checkpoints = folder.path / "logs", _save_path(config, folder.path / "checkpoints")
+    if any(checkpoints.glob("*adapter*")):
         raise InputError(
             f"{checkpoints} holds an earlier run's adapters. The example trainer cannot resume, and would overwrite "
-            "them. Choose another --env.run_dir; docs/training.md shows how to go on from an adapter."
+            "them. Choose another --env.run_dir or --save-path; docs/training.md shows how to go on from an adapter."
         )
     config.env.run_dir = folder.path
     logs.mkdir(parents=True, exist_ok=True)
@@ -80,35 +80,41 @@ async def run(args: Namespace, config: Config) -> int:
         trainer = start(
             "the trainer", "trainer", trainer_command(config, shares, checkpoints), on_gpus(shares.training)
         )
-        await _serve_beside(args, config, trainer, vllm, api)
-        logger.info("Training has ended.")
-    print(f"The trained adapter is in {checkpoints / 'final_adapter'}")
+        await _serve_beside(args, config, checkpoints / "final_adapter", trainer, vllm, api)
     return 0
 
 
-async def _serve_beside(args: Namespace, config: Config, trainer: Program, *servers: Program) -> None:
+async def _serve_beside(args: Namespace, config: Config, adapter: Path, trainer: Program, *servers: Program) -> None:
+    from kernelbench_env.rollout.bundled_trainer import BundledTrainer
+
     environment = make_environment(args, config)
+    environment.bundled_trainer = progress = BundledTrainer(config.env.total_steps)
     serving = asyncio.create_task(environment.env_manager())
 
     async def watch() -> None:
-        if (ended := await first_to_end(*servers, trainer)) is trainer and trainer.status == 0:
-            environment.finish()
-            ended = await first_to_end(*servers)
-        raise ended.failure()
+        raise (await first_to_end(*servers)).failure()
 
-    async def finish() -> None:
-        await serving  # it ends first when it has queued the last batch
+    async def train() -> None:
         if (await first_to_end(trainer)).status:
             raise trainer.failure()
+        if not adapter.is_dir():
+            raise trainer.failure(f"but did not save {adapter}")
+        logger.info("Training has ended.")
+        print(f"The trained adapter is in {adapter}", flush=True)  # now, since its evaluation may fail or be stopped
+        progress.ended = True
 
-    tasks = [asyncio.create_task(watch()), asyncio.create_task(finish())]
+    training = asyncio.create_task(train())
+    tasks = [asyncio.create_task(watch()), training, serving]  # a server comes first, since the others fail with it
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        next(task for task in tasks if task in done).result()
+        running = set(tasks)
+        while running & {training, serving}:
+            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in sorted(done, key=tasks.index):
+                task.result()
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, serving, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def share_gpus(config: Config, visible: list[Gpu]) -> Shares:
@@ -189,6 +195,19 @@ def _settled(config: Config, shares: Shares) -> Config:
     model = os.path.expanduser(server.model_name or DEFAULT_MODEL)
     server = server.model_copy(update={"base_url": f"{urls[1]}/v1", "model_name": model})
     return replace(config, env=env.model_copy(update=changes), servers=[server])
+
+
+def _scores_on_a_gpu(config: Config) -> bool:
+    env = config.env
+    if needed := needed_device(env):
+        return needed == "cuda"
+    return env.scorer != "local" or env.devices.startswith("cuda")  # `share_gpus` has named any GPUs
+
+
+def _save_path(config: Config, default: Path) -> Path:
+    parser = ArgumentParser("train.trainer_args", add_help=False)
+    parser.add_argument("--save-path", type=Path, default=default)
+    return Path(parser.parse_known_args(config.train.trainer_args)[0].save_path).absolute()
 
 
 def _reserved(key: str, url: str | None) -> socket.socket:

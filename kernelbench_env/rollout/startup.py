@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Literal
 
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
@@ -14,6 +15,7 @@ from kernelbench_env.inference.policy import Policy, Sampling
 from kernelbench_env.inference.replay import Episodes, Replay, Saved, as_episodes, read_replay
 from kernelbench_env.inference.servers import InferenceServer, ServerPool
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
+from kernelbench_env.languages import language_for
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems, split_problems
 from kernelbench_env.rewards import own_function
@@ -23,7 +25,8 @@ from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.run import Run
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
-from kernelbench_env.settings import Config
+from kernelbench_env.settings import Config, EnvSettings
+from kernelbench_env.verdict import DeviceInfo
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +46,20 @@ def checked_problems(config: Config, command: str) -> list[Problem]:
     env.require_usable_paths()
     if not replay_source(config) and env.eval_fraction == (0 if command == "evaluate" else 1):
         raise InputError(f"env.eval_fraction is {env.eval_fraction:g}, which leaves no problem for `{command}`.")
+    if command == "serve" and env.group_size == 1 and env.ensure_scores_are_not_same:
+        raise InputError("env.group_size is 1, so env.ensure_scores_are_not_same would drop every group.")
     own_function(env.reward)
     return load_problems(env.problems, env.dataset)
+
+
+def check_prompts(env: EnvSettings, problems: Sequence[Problem], gpu: bool) -> None:
+    """Renders them for a made-up device, where the scorer's own is known only after a long wait."""
+    kind: Literal["cuda", "cpu"] = "cuda" if gpu else "cpu"
+    language, capability = language_for(env, gpu).name, "9.0" if gpu else None
+    device = DeviceInfo(kind=kind, name="probe", language=language, capability=capability, memory_bytes=80 << 30)
+    prompts = Prompts(env.scoring(), device, env.prompts)
+    for problem in problems:
+        prompts.messages(problem)
 
 
 @asynccontextmanager

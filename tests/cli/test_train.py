@@ -77,6 +77,7 @@ def arguments(tmp_path, run_dir, cache_dir):
             "batch_size": 4,
             "max_token_length": 16,
             "max_batches_offpolicy": 1,
+            "steps_per_eval": 4,
         }
         started = flags("train", vllm_python=python, sequence_length=512, learning_rate=0.002)
         return ["train", *flags(**env | changes), *started, *flags("openai", model_name=model)]
@@ -110,6 +111,10 @@ def assert_the_sampler_followed(model_name, run_dir):
 
     assert (run_dir / f"checkpoints/adapter_step_{STEPS}").is_dir()
     assert (run_dir / "checkpoints/final_adapter").is_dir()
+    evaluated = [(each["step"], each["model"], each["samples"]) for each in records(run_dir / "evaluations.jsonl")]
+    print(f"evaluated: {evaluated}")
+    assert evaluated[-1] == (STEPS, "final", 4)
+    assert evaluated[:-1] in ([], [(4, "step_4", 4)], [(5, "step_5", 4)])  # a tiny model's steps can outrun the polling
     answered = {sample["rollout"]: sample["model"] for sample in records(run_dir / "samples.jsonl")}
     groups = {answered[group["rollout"]]: group for group in records(run_dir.with_name("groups.jsonl"))}
     groups.pop("final", None)
@@ -152,6 +157,79 @@ def test_smollm2_trains_through_a_real_vllm(arguments, run_dir):
     assert_the_sampler_followed(SMALL_MODEL, run_dir)
 
 
+@pytest.fixture
+def light_vllm(tmp_path):
+    """Has no model, and so starts quickly."""
+    light = """
+import signal, sys
+from kernelbench_env.inference.tokenizer import byte_tokenizer
+from tests.support.inference import fake_vllm
+answers = lambda prompt: ("a", "a b")
+with fake_vllm(byte_tokenizer(), answers, port=int(sys.argv[sys.argv.index("--port") + 1])):
+    signal.pause()  # tests.support.vllm_stand_in"""
+    return script(tmp_path / "python", f'exec {shlex.join([sys.executable, "-c", light])} "$@"')
+
+
+def write_trainer(folder, code):
+    """Takes the example trainer's place when `folder` is on PYTHONPATH."""
+    (folder / "example_trainer").mkdir()
+    (folder / "example_trainer/__init__.py").touch()
+    (folder / "example_trainer/grpo.py").write_text(code)
+
+
+HOARDING_TRAINER = """
+import os, pathlib, sys, time, httpx
+given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+api = httpx.Client(base_url=given["--atropos-url"])
+names = dict.fromkeys(["wandb_group", "wandb_project", "checkpoint_dir"], "")
+sizes = {"batch_size": 4, "max_token_len": 512, "starting_step": 0, "num_steps": 6, "save_checkpoint_interval": 6}
+api.post("/register", json=names | sizes)
+while api.get("/status").json()["current_step"] < 7:
+    api.get("/batch")
+    time.sleep(0.05)
+
+def load(name):
+    url = f"http://127.0.0.1:{given['--vllm-port']}/v1/load_lora_adapter"
+    httpx.post(url, json={"lora_name": name, "lora_path": name})
+
+load("step_3")
+while not pathlib.Path(os.environ["RUN_DIR"], "evaluations.jsonl").exists():
+    time.sleep(0.05)
+load("step_6")
+time.sleep(1)
+pathlib.Path(given["--save-path"], "final_adapter").mkdir(parents=True)
+load("final")
+"""
+
+
+@pytest.mark.usefixtures("no_gpus", "fake_scorer")
+def test_evaluations_follow_the_adapters_and_not_the_batches_taken(
+    arguments, light_vllm, tmp_path, run_dir, monkeypatch, capsys
+):
+    write_trainer(tmp_path, HOARDING_TRAINER)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    monkeypatch.setenv("RUN_DIR", str(run_dir))
+    command = arguments("test-model", light_vllm, tokenizer_name="bytes", steps_per_eval=3)
+    assert cli.main([*command, "--train.trainer_args", f"--save-path {tmp_path}/elsewhere"]) == 0
+    evaluated = [(each["step"], each["model"]) for each in records(run_dir / "evaluations.jsonl")]
+    assert evaluated == [(3, "step_3"), (6, "final")]
+    assert {(s["step"], s["model"]) for s in records(run_dir / "samples.jsonl") if s["phase"] == "eval"} == {*evaluated}
+    out, err = capsys.readouterr()
+    assert "Evaluation at step 6 of final: " in err
+    assert out == f"The trained adapter is in {tmp_path}/elsewhere/final_adapter\n"
+
+
+@pytest.mark.usefixtures("no_gpus", "fake_scorer")
+def test_a_trainer_that_ends_without_training_is_reported(arguments, light_vllm, tmp_path, monkeypatch, capsys):
+    write_trainer(tmp_path, "print('usage: grpo')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    assert cli.main(arguments("test-model", light_vllm, tokenizer_name="bytes")) == 1
+    out, err = capsys.readouterr()
+    assert "error: the trainer ended with status 0, but did not save" in err
+    assert "  usage: grpo\n" in err
+    assert not out
+
+
 @pytest.mark.parametrize(
     ("victim", "number", "status", "message"),
     [
@@ -161,18 +239,9 @@ def test_smollm2_trains_through_a_real_vllm(arguments, run_dir):
         ("tests.support.fake_scorer", signal.SIGKILL, -9, ""),
     ],
 )
-def test_whichever_ends_the_others_are_stopped(arguments, tmp_path, victim, number, status, message):
-    light = """
-import signal, sys
-from kernelbench_env.inference.tokenizer import byte_tokenizer
-from tests.support.inference import fake_vllm
-with fake_vllm(byte_tokenizer(), lambda prompt: (), port=int(sys.argv[sys.argv.index("--port") + 1])):
-    signal.pause()  # tests.support.vllm_stand_in"""
-    python = script(tmp_path / "python", f'exec {shlex.join([sys.executable, "-c", light])} "$@"')
-    (tmp_path / "example_trainer").mkdir()
-    (tmp_path / "example_trainer/__init__.py").touch()
-    (tmp_path / "example_trainer/grpo.py").write_text("import signal; signal.pause()")
-    command = arguments("test-model", python, tokenizer_name="bytes")
+def test_whichever_ends_the_others_are_stopped(arguments, light_vllm, tmp_path, victim, number, status, message):
+    write_trainer(tmp_path, "import signal; signal.pause()")
+    command = arguments("test-model", light_vllm, tokenizer_name="bytes")
     with launch("tests.support.fake_scorer", command, PYTHONPATH=str(tmp_path)) as process:
         try:
             assert any("Waiting for the trainer" in line for line in process.stderr)
@@ -216,13 +285,17 @@ def test_a_server_that_fails_to_start_is_named_with_its_last_lines(arguments, tm
         ("--env.rollout_server_url 127.0.0.1:{taken}", "cannot be used"),
         ("--train.vllm_python no/python", "is not a program"),
         ("--env.run_dir {earlier}", "would overwrite"),
+        ("--train.trainer_args=--save-path={earlier}/checkpoints", "would overwrite"),
+        ("--env.group_size 1", "would drop every group"),
+        ("--env.prompts {earlier}", "'typo' is undefined"),
     ],
 )
-def test_a_mistake_shows_before_anything_starts(arguments, stand_in, tmp_path, capsys, changes, message):
+def test_a_mistake_shows_before_anything_starts(arguments, tmp_path, capsys, changes, message):
     (tmp_path / "earlier/checkpoints/adapter_step_1").mkdir(parents=True)
+    (tmp_path / "earlier/task.jinja").write_text("Go. {{ typo if problem.id == 'starter/relu' }}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         changes = changes.format(taken=taken.getsockname()[1], earlier=tmp_path / "earlier")
-        assert cli.main([*arguments("m", stand_in), *changes.split()]) != 0
+        assert cli.main([*arguments("m", "false"), *changes.split()]) != 0
     said = capsys.readouterr().err
     assert message in said
     assert "Starting vLLM" not in said

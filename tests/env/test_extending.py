@@ -125,6 +125,45 @@ def test_groups_are_dropped_added_and_cut_short(run_class, run_dir):
     assert cli.main(["inspect", str(run_dir)]) == 0
 
 
+def test_a_subclass_may_have_items_of_its_own(run_class, api, run_dir):
+    class Own(KernelBenchEnv):
+        async def get_next_item(self):
+            self.problem = await super().get_next_item()
+            return 0
+
+        async def collect_trajectories(self, item):
+            groups, backlog = await super().collect_trajectories(self.problem)
+            return groups * 2, backlog
+
+    api.register(batch_size=4)
+    for name in ("serve", "process"):
+        assert run_class(Own, name, rollout_server_url=api.url, total_steps=2, run_dir=run_dir / name)[0] == 0
+        outcomes = records(run_dir / name / "outcomes.jsonl")
+        assert {(outcome["problem"], outcome["extra"]) for outcome in outcomes} == {("starter/relu", n) for n in (0, 1)}
+
+
+def test_a_subclass_shares_the_runs_settings_and_servers(run_class, run_dir):
+    class Settings(KernelBenchEnvConfig):
+        bonus: float = 0
+
+    class Own(KernelBenchEnv):
+        env_config_cls = Settings
+
+        async def setup(self):
+            assert self.config.tokenizer_name == "bytes"
+            self.config.group_size = 2
+            await super().setup()
+            assert self.server.servers[0].config.base_url in sys.argv
+            answer = await self.server.completion(prompt=[40], n=1, max_tokens=9, temperature=1)
+            assert answer.choices[0].text == "Hello."
+
+    assert run_class(Own, total_steps=1)[0] == 0
+    assert len(records(run_dir / "samples.jsonl")) == 2
+    status, said = run_class(Own, total_steps=2, bonus=1)
+    assert status == 2
+    assert "env.bonus was 0.0, and is now 1.0" in said
+
+
 def test_equal_scores_are_judged_after_the_subclass_has_had_its_say(run_class, run_dir):
     def edit(env, groups):
         return [groups[0] | {"scores": [0, 0, 0, next(steps)]}]

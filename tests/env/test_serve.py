@@ -164,3 +164,16 @@ async def test_a_real_model_feeds_a_step_of_the_example_trainer(api, make_env, f
     print(f"importance ratio {metrics['mean_ratio']:.7f}")
     assert metrics["mean_ratio"] == pytest.approx(1, abs=1e-3)
     assert metrics["grad_norm"] > 0
+
+
+async def test_a_run_that_recorded_nothing_takes_new_settings(api, make_env, server, run_dir):
+    api.register(batch_size=6, num_steps=1)
+    inference = server("correct 2", "wrong")
+    with pytest.raises(InputError, match="must divide"):
+        await make_env(inference).env_manager()
+    env = make_env(inference, group_size=2)
+    await env.env_manager()
+    assert "group_size: 2" in (run_dir / "settings.yaml").read_text()
+    assert env.config.total_steps == -1  # so the same settings suit another trainer
+    with pytest.raises(InputError, match="group_size was 2"):
+        await make_env(inference, group_size=3).env_manager()
