@@ -15,7 +15,7 @@ from kernelbench_env.engine.judge_pool import JobResult
 from kernelbench_env.engine.preparation import Submission
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import NeedsBuild
-from kernelbench_env.judge.jobs import Fault, Job
+from kernelbench_env.judge.jobs import Fault, Job, Stage
 from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.problem import Problem
 from kernelbench_env.resources import replacing, writing
@@ -73,39 +73,38 @@ class Dispatcher:
         return Audit(trainable=False, reason=reason, device=self._device.name, precision=self._settings.precision)
 
     async def _grade_with_retries(self, submission: Submission) -> Verdict:
-        judges_lost, failure = 0, ""
-        for _ in range(ATTEMPTS):
-            submission.extensions.clear()  # the cache may have dropped one
-            try:
-                await self._builds.prepare(submission)
-            except (HostError, OSError) as error:
-                failure = str(error)
-            else:
-                result = await self._on_device(submission)
-                if isinstance(result.outcome, Verdict):
-                    return result.outcome
-                assert isinstance(result.outcome, Fault)
-                failure = result.outcome.message
-                if result.outcome.of_problem:
-                    break
-                judges_lost += result.stage.submission and result.judge_is_healthy and not result.outcome.shortage
-                if judges_lost == 2:
-                    raise Rejected(Status.RUNTIME_ERROR, "Running it brought down the grader twice.")
-            self.retries += 1
-        logger.warning("A submission to %s is unscored: %s", submission.problem.id, failure)
-        return Verdict(status=Status.UNSCORED, feedback=failure)
-
-    async def _on_device(self, submission: Submission) -> JobResult:
-        """A runner that reaches a new build gives up the device, and starts afresh once the build is done."""
+        """`unscored` beats failing, so a fault that a submission could cause never counts towards it."""
+        ours = disturbances = judges_lost = 0
         while True:
+            result = await self._attempt(submission)
+            if isinstance(fault := result.outcome, Verdict):
+                return fault
+            assert isinstance(fault, Fault)
+            if fault.if_repeated:
+                if (disturbances := disturbances + 1) == ATTEMPTS:
+                    raise Rejected(fault.if_repeated, fault.message)
+            elif result.stage.submission and result.judge_is_healthy and not (fault.shortage or fault.of_problem):
+                if (judges_lost := judges_lost + 1) == 2:
+                    raise Rejected(Status.RUNTIME_ERROR, "Running it brought down the grader twice.")
+            elif fault.of_problem or (ours := ours + 1) == ATTEMPTS:
+                logger.warning("A submission to %s is unscored: %s", submission.problem.id, fault.message)
+                return Verdict(status=Status.UNSCORED, feedback=fault.message)
+            self.retries += 1
+
+    async def _attempt(self, submission: Submission) -> JobResult:
+        """A runner that reaches a new build gives up the device, and starts afresh once the build is done."""
+        submission.extensions.clear()  # the cache may have dropped one
+        building = self._builds.prepare(submission)
+        while True:
+            try:
+                await building
+            except (HostError, OSError) as error:
+                return JobResult(Fault(str(error), shortage=True), Stage(), True, 0.0)
             result = await self._judge(submission.problem, submission)
             submission.seconds["queue"] += result.queue_seconds
             if not isinstance(result.outcome, NeedsBuild):
                 return result
-            try:
-                await self._builds.build(submission, result.outcome, on_device=True)
-            except (HostError, OSError) as error:
-                return JobResult(Fault(str(error), shortage=True), result.stage, True, 0.0)
+            building = self._builds.build(submission, result.outcome, on_device=True)
 
     async def _judge(self, problem: Problem, submission: Submission | None) -> JobResult:
         fatal = self._fatal_distributions[problem.digest]

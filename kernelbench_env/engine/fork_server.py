@@ -105,6 +105,7 @@ def _fork(request: dict[str, Any], languages: list[KernelLanguage], channel_fd: 
 def _become_runner(request: dict[str, Any], languages: list[KernelLanguage], folder: Path, channel_fd: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would read as the submission's exception
         os.closerange(3, channel_fd)
         os.closerange(channel_fd + 1, 1 << 16)
         policy = confinement.Policy(folder, gpu=request["gpu"] is not None)

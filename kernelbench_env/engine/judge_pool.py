@@ -9,7 +9,6 @@ import contextlib
 import logging
 import multiprocessing
 import pickle
-import signal
 import socket
 import sys
 import time
@@ -23,6 +22,7 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import HEADER
 from kernelbench_env.judge import judge_process
 from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, JobOutcome, Stage
+from kernelbench_env.judge.runners import OUTSIDE_SIGNALS
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
@@ -233,7 +233,7 @@ class JudgeLink:
             await asyncio.to_thread(self._process.join, 5)
             code = self._process.exitcode
             # With no submission loaded, only the host or an operator kills a judge.
-            from_outside = code == -signal.SIGKILL and not self.stage.submission
+            from_outside = -(code or 0) in OUTSIDE_SIGNALS and not self.stage.submission
             return Fault(f"The judge died with exit code {code}.", fatal=True, shortage=from_outside)
 
     def cancel(self) -> None:

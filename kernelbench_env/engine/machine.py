@@ -51,7 +51,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.fork_server", *arguments],
                 env=environment,
-                cwd=policy.folder,
+                cwd="/",  # its own folder is empty and grows old, so a cleaner may remove it
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

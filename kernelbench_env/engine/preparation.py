@@ -5,12 +5,13 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kernelbench_env.compiler.builder import Builder, BuildFailure
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.messages import DryRun, Extension, Interrupted, Load, NeedsBuild, Scout
-from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
+from kernelbench_env.judge.runners import BuildWanted, Disturbed, Rejected, RunnerProcess
 from kernelbench_env.problem import Problem
 from kernelbench_env.verdict import Status
 
@@ -60,8 +61,12 @@ class Preparer:
     async def _scout(self, submission: Submission) -> NeedsBuild | None:
         async with self._scouts:
             cancel, interrupt = socket.socketpair()
+            # A thread of its own: scouts that hang would fill the default pool, on which all other work waits.
+            thread = ThreadPoolExecutor(1, thread_name_prefix="scout")
             with cancel:  # closing it stops the thread
-                need = await asyncio.to_thread(self._import_once, submission, self._server(), interrupt)
+                scouting = thread.submit(self._import_once, submission, self._server(), interrupt)
+                thread.shutdown(wait=False)
+                need = await asyncio.wrap_future(scouting)
         # Sources that change at each import are left to the device, which takes its builds by position.
         return None if need is not None and need.position < len(submission.extensions) else need
 
@@ -83,7 +88,7 @@ class Preparer:
                 # Any other failure may come from there being no GPU here.
                 if rejected.status in (Status.COMPILE_ERROR, Status.TIMEOUT):
                     raise
-            except Interrupted:
+            except (Interrupted, Disturbed):  # the device meets it too, if it is the submission's doing
                 pass
             finally:
                 runner.close()

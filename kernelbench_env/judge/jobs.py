@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.messages import Extension, NeedsBuild
 from kernelbench_env.problem import Problem
-from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
+from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 MAX_MESSAGE_BYTES = 1 << 30
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -54,12 +54,13 @@ class Stage:
 
 @dataclass(frozen=True)
 class Fault:
-    """The job failed through no fault of the submission's."""
+    """The job failed, and not plainly through the submission's fault."""
 
     message: str
     fatal: bool = False  # the judge is exiting
     of_problem: bool = False  # another try would end the same way
     shortage: bool = False  # of memory, disk or runners: never held against a submission or a problem's inputs
+    if_repeated: Status | None = None  # the submission's verdict, should this happen on every try
 
 
 JobOutcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel

@@ -39,10 +39,25 @@ from kernelbench_env.verdict import Status
 START_SECONDS = 300.0
 MAX_COMPILED_BYTES = 32 << 20
 MAX_RESIDENT_BYTES = 32 << 30
+POLL_SECONDS = 0.25
+HELD_UP_SECONDS = 2.0
+# What an operator or the out-of-memory killer sends, and what a mapped file causes when it is cut short.
+OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGBUS)
 
 
 class Rejected(Exception):
     """The submission has failed, with this status and feedback."""
+
+    def __init__(self, status: Status, feedback: str) -> None:
+        super().__init__(feedback)
+        self.status, self.feedback = status, feedback
+
+
+class Disturbed(Exception):
+    """Something happened to a runner that a host may do, and a submission may do to itself.
+
+    Only repetition tells which, so this status and feedback stand if it happens on every try.
+    """
 
     def __init__(self, status: Status, feedback: str) -> None:
         super().__init__(feedback)
@@ -122,9 +137,9 @@ class RunnerProcess:
         """The answer to the last order. Compiling stops the clock of `seconds`, but not the deadline `latest`."""
         try:
             return self._reply(seconds, time.monotonic() + seconds if latest is None else latest)
-        except Rejected as rejected:
+        except (Rejected, Disturbed) as failure:
             if self.trusted:
-                raise HostError(f"A runner failed before it was given a submission: {rejected.feedback}") from None
+                raise HostError(f"A runner failed before it was given a submission: {failure.feedback}") from None
             raise
 
     def ready(self) -> Ready:
@@ -138,7 +153,8 @@ class RunnerProcess:
         while True:
             reply = self._next(started, deadline)
             if isinstance(reply, Failed):
-                raise Rejected(Status(reply.status), reply.message)
+                intact = (self._folder / SUBMISSION_FILE).exists()
+                raise (Rejected if intact else Disturbed)(Status(reply.status), reply.message)
             if isinstance(reply, NeedsBuild):
                 raise BuildWanted(reply)
             if not isinstance(reply, Note):
@@ -151,22 +167,33 @@ class RunnerProcess:
 
     def _next(self, started: float, deadline: float) -> Reply:
         while (now := time.monotonic()) < deadline:
+            reply = None
             try:
-                return REPLY.validate_json(self._channel.receive(min(deadline, now + 0.25), self._interrupt))
+                reply = REPLY.validate_json(self._channel.receive(min(deadline, now + POLL_SECONDS), self._interrupt))
             except TimeoutError:
-                self._check_memory()
+                self._check_process()
             except EOFError:
-                raise Rejected(Status.RUNTIME_ERROR, _describe_exit(self.close())) from None
+                code = self.close()
+                kind = Disturbed if -code in OUTSIDE_SIGNALS else Rejected
+                raise kind(Status.RUNTIME_ERROR, _describe_exit(code)) from None
             except (ValidationError, OversizedFrame):
                 raise Rejected(Status.CHEATED, "The submission wrote to the grader's channel.") from None
+            # This process was stopped or swapped out, and its deadlines and clocks ran on.
+            if time.monotonic() - now > HELD_UP_SECONDS and not self.trusted:
+                raise Disturbed(Status.TIMEOUT, "The grader was held up while it ran.")
+            if reply is not None:
+                return reply
         raise Rejected(
             Status.TIMEOUT, f"Stopped after {now - started:.1f} s without a result: it hangs or is too slow."
         )
 
-    def _check_memory(self) -> None:
-        # CUDA reserves more address space than any rlimit could allow, so host memory is watched from outside.
+    def _check_process(self) -> None:
         with contextlib.suppress(psutil.Error):
-            memory = psutil.Process(self._pid).memory_info()
+            process = psutil.Process(self._pid)
+            if process.status() == psutil.STATUS_STOPPED:
+                raise Disturbed(Status.TIMEOUT, "The process was stopped by a signal before it gave a result.")
+            # CUDA reserves more address space than any rlimit could allow, so host memory is watched from outside.
+            memory = process.memory_info()
             if memory.rss - memory.shared > MAX_RESIDENT_BYTES:
                 raise Rejected(Status.RUNTIME_ERROR, f"Used over {MAX_RESIDENT_BYTES >> 30} GiB of host memory.")
 

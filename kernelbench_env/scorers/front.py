@@ -25,6 +25,8 @@ T = TypeVar("T")
 MAX_COMPLETION_CHARS = 2_000_000
 MAX_CODE_CHARS = 250_000
 REMEMBERED_VERDICTS = 4096
+# A host in trouble can cause these, so the submission gets another try when it comes again.
+_DOUBTFUL = (Status.UNSCORED, Status.TIMEOUT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR)
 
 
 class Front(ABC):
@@ -32,10 +34,7 @@ class Front(ABC):
 
     def __init__(self, settings: ScoringSettings) -> None:
         self._settings = settings.scoring()
-        # A timeout may have been a busy host's doing, so that submission gets another try when it comes again.
-        self._verdicts = SharedCalls[Verdict](
-            REMEMBERED_VERDICTS, keep=lambda verdict: verdict.status not in (Status.UNSCORED, Status.TIMEOUT)
-        )
+        self._verdicts = SharedCalls[Verdict](REMEMBERED_VERDICTS, keep=lambda verdict: verdict.status not in _DOUBTFUL)
         # An audit that we failed to finish reads as unfit too, and a service must not tell that to every later run.
         self._audits = SharedCalls[Audit](REMEMBERED_VERDICTS, keep=lambda audit: audit.trainable)
         self._counts: Counter[str] = Counter()

@@ -1,0 +1,86 @@
+"""What the host does is not held against a submission, and a submission that imitates it earns nothing."""
+
+import asyncio
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from kernelbench_env.engine import dispatch
+from kernelbench_env.judge import runners
+from kernelbench_env.verdict import Status
+from tests.scorers.contract import GOOD, fresh, sleeper, until
+from tests.support.kernels import SQUARE, square_solution
+from tests.support.processes import named
+
+
+async def scored_despite(scorer, fault):
+    """Calls `fault` with the first runner of a correct solution, in the middle of a call."""
+    name = os.urandom(6).hex()
+    scoring = asyncio.create_task(scorer.score(SQUARE, sleeper(name)))
+    [first] = await until(lambda: named(name))
+    await fault(first)
+    while not scoring.done():
+        for later in set(named(name)) - {first}:
+            later.send_signal(signal.SIGUSR1)
+            await asyncio.wait([scoring])
+        await asyncio.sleep(0.02)
+    return await scoring
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT", "SIGSTOP"])
+async def test_a_runner_that_gets_a_signal_from_outside_is_replaced(scorer, name):
+    async def send(runner):
+        runner.send_signal(signal.Signals[name])
+
+    assert (await scored_despite(scorer, send)).status is Status.CORRECT
+
+
+async def test_time_in_which_the_judge_was_stopped_is_not_the_submissions(scorer):
+    async def stop_the_judge(_):
+        judge = psutil.Process(scorer._pool._links["cpu"]._process.pid)
+        judge.suspend()
+        await asyncio.sleep(runners.HELD_UP_SECONDS + 0.5)
+        judge.resume()
+
+    assert (await scored_despite(scorer, stop_the_judge)).status is Status.CORRECT
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("os.kill(os.getpid(), 9)", Status.RUNTIME_ERROR),
+        ("os.kill(os.getpid(), 19)", Status.TIMEOUT),
+        ("os.remove(__file__); 1 / 0", Status.RUNTIME_ERROR),
+    ],
+)
+async def test_a_submission_that_does_it_to_itself_fails_and_that_is_not_remembered(scorer, line, status):
+    code, before = square_solution(f"import os; {line}"), scorer.metrics()
+    assert [(await scorer.score(SQUARE, code)).status for _ in range(2)] == [status] * 2
+    assert scorer.metrics()["retries"] == before["retries"] + 2 * (dispatch.ATTEMPTS - 1)
+    assert scorer.metrics()["verdicts_reused"] == before["verdicts_reused"]
+
+
+@pytest.mark.parametrize("line", ["x = '\0'", "x = " + "-" * 100_000 + "1", "x = " + "(" * 500 + ")" * 500], ids=len)
+async def test_python_that_cannot_be_compiled_is_a_compile_error(scorer, line):
+    assert (await scorer.score(SQUARE, f"{GOOD}\n{line}\n")).status is Status.COMPILE_ERROR
+
+
+async def test_a_cleaner_may_remove_the_fork_servers_folder(scorer):
+    shutil.rmtree(psutil.Process(scorer._machine._server._process.pid).cmdline()[-1])
+    assert [(await scorer.score(SQUARE, fresh())).status for _ in range(2)] == [Status.CORRECT] * 2
+
+
+async def test_a_scout_that_hangs_leaves_the_default_threads_to_others(scorer, monkeypatch):
+    hangs = f"import ctypes, time; ctypes.CDLL(None).prctl(15, b'scout', 0, 0, 0); time.sleep(600)\n{GOOD}"
+    with ThreadPoolExecutor(1) as only:
+        monkeypatch.setattr(asyncio.get_running_loop(), "_default_executor", only)
+        scoring = asyncio.create_task(scorer.score(SQUARE, hangs))
+        await until(lambda: named("scout"))
+        assert (await scorer.score(SQUARE, "No code.")).status is Status.NO_CODE
+        assert named("scout")
+        scoring.cancel()
+        await until(lambda: not named("scout"))
