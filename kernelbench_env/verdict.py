@@ -94,6 +94,7 @@ class Audit(Record):
 
     format: Literal[1] = 1
     trainable: bool
+    conclusive: bool = Field(True, description="False if the host failed to finish it, so that it is worth repeating.")
     reason: str = Field("", description="Why the problem is left out of training.")
     device: str = ""
     precision: Precision = "tf32"
