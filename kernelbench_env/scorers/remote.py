@@ -1,14 +1,14 @@
 """The client's side of a scorer that runs elsewhere, whatever carries the requests.
 
 Scoring has no side effects, so a request whose reply is lost is simply sent again, and the caller gets one verdict.
+While the scorer answers nothing at all, requests wait for it and use up no tries.
 """
 
 import asyncio
 import logging
+import random
 import time
 from abc import abstractmethod
-
-import tenacity
 
 from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError
@@ -16,17 +16,20 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.scorers.front import Front
 from kernelbench_env.scorers.wire import Reply, Request, Rules
 from kernelbench_env.submission import extract_code
+from kernelbench_env.tasks import SharedCalls
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 8
 ATTEMPTS_AT_START = 3
-FIRST_WAIT_SECONDS = 0.5  # doubled each time: about a minute in all, which outlasts a restart
+FIRST_WAIT_SECONDS = 0.5  # doubled each time: about a minute in all
 # Added to the submission's own deadlines, for the wait in the other side's queue.
 QUEUE_SECONDS = 3600.0
 # A scorer that has answered nothing for this long is gone, and the run stops.
 OUTAGE_SECONDS = 600.0
+# A long queue and a frozen scorer are equally silent, so after this long it is asked whether it is there.
+QUIET_SECONDS = 30.0
 
 
 class Transient(Exception):
@@ -38,8 +41,6 @@ class Transient(Exception):
 
 
 class RemoteScorer(Front):
-    _failing_since: float | None = None
-
     def device_states(self) -> dict[str, str]:
         return dict(self._latest.states)
 
@@ -53,9 +54,10 @@ class RemoteScorer(Front):
     async def _start(self) -> DeviceInfo:
         settings = self._settings
         self._rules = Rules.of(settings)
+        self._outage, self._heard_at = SharedCalls[None](), time.monotonic()
         await self._connect()
         try:
-            reply = self._latest = await self._ask(Request(rules=self._rules), ATTEMPTS_AT_START)
+            reply = await self._ask(Request(rules=self._rules), ATTEMPTS_AT_START)
         except Transient as failure:
             raise HostError(str(failure)) from None
         if set(reply.states.values()) == {OUT_OF_SERVICE}:
@@ -76,8 +78,6 @@ class RemoteScorer(Front):
         try:
             verdict = (await self._ask(request, ATTEMPTS)).verdict
         except Transient as failure:
-            if time.monotonic() - (self._failing_since or time.monotonic()) > OUTAGE_SECONDS:
-                raise HostError(f"The scorer has not answered for {OUTAGE_SECONDS:g} s. {failure}") from None
             logger.warning("A submission to %s is unscored: %s", problem.id, failure)
             return Verdict(status=Status.UNSCORED, feedback=str(failure))
         return verdict or Verdict(status=Status.UNSCORED, feedback="The scorer's reply held no verdict.")
@@ -85,8 +85,8 @@ class RemoteScorer(Front):
     async def _audit(self, problem: Problem) -> Audit:
         try:
             audit = (await self._ask(Request(rules=self._rules, problem=problem), ATTEMPTS)).audit
-        except Transient as failure:  # calling the problem untrainable would drop it for the whole run
-            raise HostError(f"Could not audit {problem.id}. {failure}") from None
+        except Transient as failure:
+            return Audit(trainable=False, conclusive=False, reason=f"The audit failed: {failure}")
         if audit is None:
             raise HostError("The scorer's reply held no audit.")
         return audit
@@ -95,33 +95,54 @@ class RemoteScorer(Front):
         return self._latest.metrics | {"requests_resent": self._counts["resent"]}
 
     async def _ask(self, request: Request, attempts: int) -> Reply:
-        def enough(state: tenacity.RetryCallState) -> bool:
-            failure = state.outcome and state.outcome.exception()
-            return not isinstance(failure, Transient) or state.attempt_number >= min(attempts, failure.attempts)
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(Transient),
-            stop=enough,
-            wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS) + tenacity.wait_random(0, FIRST_WAIT_SECONDS),
-            before_sleep=lambda _: self._counts.update(resent=1),
-            reraise=True,
-        )
-        reply: Reply = await retrying(self._ask_once, request)
-        return reply
-
-    async def _ask_once(self, request: Request) -> Reply:
-        seconds = self._settings.build_timeout + self._settings.run_timeout + QUEUE_SECONDS
-        try:
+        attempt = 0
+        while True:
             try:
-                async with asyncio.timeout(seconds):
-                    reply = await self._send(request)
-            except TimeoutError:
-                raise Transient(f"The scorer gave no answer in {seconds:g} s.", attempts=1) from None
-            self._rules.require(reply.rules)
-            if request.problem and reply.device.name != self.device.name:
-                raise Transient(f"It was timed on {reply.device.name}, but this run began on {self.device.name}.")
-        except Transient:
-            self._failing_since = self._failing_since or time.monotonic()
-            raise
-        self._failing_since, self._latest = None, reply
+                return await (self._ask_watching(request) if request.problem else self._ask_once(request))
+            except Transient as failure:
+                if (attempt := attempt + 1) >= min(attempts, failure.attempts):
+                    raise
+            self._counts["resent"] += 1
+            await asyncio.sleep(FIRST_WAIT_SECONDS * (2 ** (attempt - 1) + random.random()))
+            if request.problem:
+                await self._outage.call(None, self._until_it_answers)
+
+    async def _ask_watching(self, request: Request) -> Reply:
+        asking = asyncio.create_task(self._ask_once(request))
+        try:
+            while not (await asyncio.wait([asking], timeout=QUIET_SECONDS))[0]:
+                if time.monotonic() - self._heard_at >= QUIET_SECONDS:
+                    await self._outage.call(None, self._until_it_answers)
+            return asking.result()
+        finally:
+            asking.cancel()
+            await asyncio.gather(asking, return_exceptions=True)
+
+    async def _until_it_answers(self) -> None:
+        """Any reply ends the wait, since a busy scorer may keep this question in its queue."""
+        began, warnings = time.monotonic(), 0
+        while self._heard_at < began:
+            try:
+                await self._ask_once(Request(rules=self._rules), QUIET_SECONDS)
+            except Transient as failure:
+                if (waited := time.monotonic() - began) >= OUTAGE_SECONDS:
+                    raise HostError(f"The scorer has not answered for {OUTAGE_SECONDS:g} s. {failure}") from None
+                if waited >= warnings * 2 * QUIET_SECONDS:
+                    logger.warning("Waiting up to %.0f s more for the scorer. %s", OUTAGE_SECONDS - waited, failure)
+                    warnings += 1
+                await asyncio.sleep(4 * FIRST_WAIT_SECONDS)
+        if warnings:
+            logger.info("The scorer is back.")
+
+    async def _ask_once(self, request: Request, seconds: float | None = None) -> Reply:
+        seconds = seconds or self._settings.build_timeout + self._settings.run_timeout + QUEUE_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                reply = await self._send(request)
+        except TimeoutError:
+            raise Transient(f"The scorer gave no answer in {seconds:g} s.", attempts=1) from None
+        self._rules.require(reply.rules)
+        if request.problem and reply.device.name != self.device.name:
+            raise Transient(f"It was timed on {reply.device.name}, but this run began on {self.device.name}.")
+        self._heard_at, self._latest = time.monotonic(), reply
         return reply

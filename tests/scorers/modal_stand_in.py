@@ -54,7 +54,7 @@ class Container:
 class StandIn:
     def __init__(self, folder):
         self.folder = folder
-        self.failures = []  # result statuses, each of which ends one of the next calls
+        self.failures = []  # result statuses, each of which ends one of the next calls, unless it is None
         self.pools, self.containers, self.calls, self.images = {}, {}, {}, []
         self.commits = 0
         self.deployed = api.AppLayout()
@@ -224,8 +224,8 @@ class StandIn:
             input_id=call_id, function_call_id=call_id, input=request.pipelined_inputs[0].input
         )
         call = self.calls[call_id] = Call(item, asyncio.get_running_loop().create_future())
-        if self.failures:
-            call.output.set_result(api.FunctionGetOutputsItem(result=api.GenericResult(status=self.failures.pop(0))))
+        if self.failures and (status := self.failures.pop(0)):
+            call.output.set_result(api.FunctionGetOutputsItem(result=api.GenericResult(status=status)))
         else:
             pool.waiting.append(call)
             pool.task = pool.task or asyncio.create_task(self._keep_a_container(request.function_id))

@@ -66,9 +66,10 @@ class TestModal(Contract):
     @pytest.mark.parametrize(
         ("failures", "status"),
         [
-            ([RESULT.GENERIC_STATUS_INTERNAL_FAILURE] * 3, Status.CORRECT),
-            ([RESULT.GENERIC_STATUS_INTERNAL_FAILURE] * remote.ATTEMPTS, Status.UNSCORED),
-            ([RESULT.GENERIC_STATUS_TIMEOUT] * 2, Status.UNSCORED),
+            ([RESULT.GENERIC_STATUS_INTERNAL_FAILURE] * 2 * remote.ATTEMPTS, Status.CORRECT),
+            # Between tries, the client asks whether the scorer is there at all.
+            (([RESULT.GENERIC_STATUS_INTERNAL_FAILURE, None] * remote.ATTEMPTS)[:-1], Status.UNSCORED),
+            ([RESULT.GENERIC_STATUS_TIMEOUT, None, RESULT.GENERIC_STATUS_TIMEOUT], Status.UNSCORED),
         ],
     )
     async def test_failures_are_retried_and_then_unscored(self, back_end, stand_in, failures, status):

@@ -155,10 +155,11 @@ async def test_a_service_that_goes_away_or_comes_back_changed(monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
         async with serving() as http:
             scorer, port = await stack.enter_async_context(client(http)), http.base_url.port
-        assert (await scorer.score(PROBLEM, fresh())).status is Status.UNSCORED
-
+        waiting = asyncio.gather(scorer.score(PROBLEM, fresh()), scorer.audit(PROBLEM))
+        await asyncio.sleep(4 * remote.FIRST_WAIT_SECONDS * 2**remote.ATTEMPTS)  # longer than all the tries take
         async with serving(port=port):
-            assert (await scorer.score(PROBLEM, fresh())).status is Status.NO_CODE
+            verdict, audit = await waiting
+            assert verdict.status is Status.NO_CODE and audit.trainable
 
         async with serving(unused := FakeScorer(), port, settings=ScoringSettings(precision="fp32")):
             with pytest.raises(InputError, match="precision fp32"):
@@ -176,6 +177,32 @@ async def test_a_service_that_goes_away_or_comes_back_changed(monkeypatch):
             await scorer.score(PROBLEM, fresh())
     with pytest.raises(HostError, match="Cannot reach"):
         await client(http).__aenter__()
+
+
+async def test_a_frozen_service_is_given_up_on_but_a_slow_verdict_is_not(monkeypatch, caplog):
+    monkeypatch.setattr(remote, "QUIET_SECONDS", 0.2)
+    frozen, checks = asyncio.Event(), []
+
+    def add_routes(app):
+        @app.middleware("http")
+        async def freeze(request, following):
+            checks.append(request.url.path)
+            while frozen.is_set():
+                await asyncio.sleep(0.01)
+            return await following(request)
+
+    fake = FakeScorer()
+    fake.score = lambda *_: asyncio.Event().wait()
+    async with serving(fake, add_routes=add_routes) as http, client(http) as scorer:
+        scoring = asyncio.create_task(scorer.score(PROBLEM, fresh()))
+        await until(lambda: checks.count("/health") > 3)
+        assert not scoring.done() and checks.count("/score") == 1
+        frozen.set()
+        await until(lambda: "Waiting up to" in caplog.text)
+        monkeypatch.setattr(remote, "OUTAGE_SECONDS", 0)
+        with pytest.raises(HostError, match="has not answered"):
+            await scoring
+        frozen.clear()
 
 
 async def test_a_service_with_no_device_left_stops_its_clients():

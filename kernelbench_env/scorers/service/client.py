@@ -47,7 +47,7 @@ class ServiceScorer(RemoteScorer):
         self._exit.push_async_callback(self._http.aclose)
 
     async def _send(self, request: wire.Request) -> wire.Reply:
-        async with self._slots:
+        async with self._slots if request.problem else contextlib.nullcontext():
             try:
                 while (response := await self._exchange(request)).status_code == 429:
                     await asyncio.sleep(random.uniform(0.5, 1.5))  # a full queue is no failure
