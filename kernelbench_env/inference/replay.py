@@ -1,12 +1,12 @@
 """Saved completions in place of a model."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt, Sampling
@@ -19,11 +19,13 @@ from kernelbench_env.runs.state import read_records
 class Saved(BaseModel):
     """The part of a Sample that a replay needs. Without a rollout, it is an episode of its own."""
 
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     problem: str
     text: str
     cut_off: bool = False
     rollout: str | None = None
-    episode: int = 0
+    episode: int | None = None
     turn: int = 1
     phase: Phase = "train"
     model: str | None = None
@@ -47,15 +49,18 @@ def read_replay(path: Path, phase: Phase) -> Episodes:
 
 
 def as_episodes(saved: Iterable[Saved]) -> Episodes:
-    rollouts: defaultdict[tuple[str, str | int], list[Saved]] = defaultdict(list)
+    rollouts: defaultdict[tuple[str, str | int], dict[int, list[Saved]]] = defaultdict(lambda: defaultdict(list))
+    seen: Counter[object] = Counter()
     for number, completion in enumerate(saved):
-        rollouts[completion.problem, completion.rollout or number].append(completion)
-    episodes = defaultdict(list)
+        key = completion.problem, completion.rollout or number
+        # Without numbers, a rollout's n-th line for a turn belongs to its n-th episode.
+        episode = seen[key, completion.turn] if completion.episode is None else completion.episode
+        seen[key, completion.turn] += 1
+        rollouts[key][episode].append(completion)
+    episodes: defaultdict[str, list[list[Saved]]] = defaultdict(list)
     # Rollouts that were interrupted go last, so that the others make the same groups again.
-    for rollout in sorted(rollouts.values(), key=lambda rollout: -len({part.episode for part in rollout})):
-        for episode in sorted({part.episode for part in rollout}):
-            turns = [part for part in rollout if part.episode == episode]
-            episodes[rollout[0].problem].append(sorted(turns, key=lambda part: part.turn))
+    for (problem, _), rollout in sorted(rollouts.items(), key=lambda item: -len(item[1])):
+        episodes[problem] += [sorted(rollout[episode], key=lambda part: part.turn) for episode in sorted(rollout)]
     return dict(episodes)
 
 

@@ -30,7 +30,7 @@ class _Row(BaseModel):
 
     code: str
     level: int = Field(ge=0)
-    name: str = ""
+    name: str | None = None
     problem_id: int = Field(ge=0)
 
 
