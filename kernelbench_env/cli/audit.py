@@ -8,6 +8,7 @@ from rich.text import Text
 
 from kernelbench_env import scorers
 from kernelbench_env.cli.terminal import printable, progress_bar, show
+from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems
 from kernelbench_env.settings import Config
@@ -34,12 +35,23 @@ async def run(args: Namespace, config: Config) -> int:
     if args.json:
         for problem, result in zip(problems, audits, strict=True):
             print(json.dumps({"problem": problem.id, "name": problem.name, **result.model_dump(mode="json")}))
-        return 0
+    else:
+        _show(problems, audits)
+    if unfinished := [problem.id for problem, result in zip(problems, audits, strict=True) if not result.conclusive]:
+        raise HostError(f"This host could not finish the audit of {', '.join(unfinished)}. Run it again.")
+    return 0
+
+
+def _show(problems: list[Problem], audits: list[Audit]) -> None:
     table = Table("problem", "trainable", Column("reference ms", justify="right"), Column("reason", overflow="fold"))
     for problem, result in zip(problems, audits, strict=True):
         milliseconds = f"{result.reference_ms:.3g}" if result.reference_ms else ""
-        cells = (problem.id, "yes" if result.trainable else "no", milliseconds, result.reason)
+        cells = (
+            problem.id,
+            "yes" if result.trainable else "no" if result.conclusive else "?",
+            milliseconds,
+            result.reason,
+        )
         table.add_row(*(Text(printable(cell)) for cell in cells))
     show(table)
     print(f"{sum(result.trainable for result in audits)} of {len(audits)} are trainable on {audits[0].device}.")
-    return 0

@@ -24,18 +24,24 @@ async def run(args: Namespace, config: Config) -> int:
 
     if evaluation.correctness is None:
         current.held_out.require_any()
-        raise HostError(f"No sample could be scored. The records are in {current.folder.path}.")
+        raise HostError(f"No sample could be scored. {current.folder.how_to_go_on}")
+    unscored = evaluation.statuses.get(Status.UNSCORED, 0)
     levels = evaluation.by_level if len(evaluation.by_level) > 1 else {}
     show(_table({"all": evaluation.metrics} | {f"level {level}": figures for level, figures in levels.items()}))
     if evaluation.by_turn:
         show(_table({f"turn {turn}": figures for turn, figures in evaluation.by_turn.items()}))
     print(
         f"Problems: {evaluation.problems}, of which {len(evaluation.left_out)} left out. "
-        f"Samples: {evaluation.samples}, of which {evaluation.statuses.get(Status.UNSCORED, 0)} unscored."
+        f"Samples: {evaluation.samples}, of which {unscored} unscored."
     )
     for problem, reason in evaluation.left_out.items():
         print(printable(f"  Left out {problem}: {reason}"))
     print(f"Saved to {current.folder.path / 'evaluations.jsonl'}")
+    if unscored or evaluation.unfinished:
+        raise HostError(
+            f"These figures are incomplete. Unscored samples: {unscored}. Unfinished problems: "
+            f"{len(evaluation.unfinished)}. {current.folder.how_to_go_on}"
+        )
     return 0
 
 

@@ -56,5 +56,7 @@ async def _warn_if_unfit(scorer: scorers.Scorer, problem: Problem) -> None:
     except HostError as error:  # the verdicts still stand
         logger.warning("%s could not be audited: %s", problem.id, error)
         return
-    if not audit.trainable:
+    if not audit.conclusive:
+        logger.warning("%s could not be audited: %s", problem.id, audit.reason)
+    elif not audit.trainable:
         logger.warning("`correct` says little on %s, which training leaves out: %s", problem.id, audit.reason)

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import hashlib
-import importlib.metadata
 import logging
 from collections import defaultdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
-from kernelbench_env import __version__
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import JobResult
 from kernelbench_env.engine.preparation import Submission
@@ -63,14 +62,17 @@ class Dispatcher:
     async def audit(self, problem: Problem) -> Audit:
         if audit := await asyncio.to_thread(self._audit_cache.get, problem):
             return audit
+        conclusive = True  # a problem that brings down the judge every time is unfit
         for _ in range(ATTEMPTS):
             outcome = (await self._judge(problem, None)).outcome
             if isinstance(outcome, Audit):
-                await asyncio.to_thread(self._audit_cache.put, problem, outcome)
+                if outcome.trainable:  # a reference can fail for a passing reason, such as a download
+                    await asyncio.to_thread(self._audit_cache.put, problem, outcome)
                 return outcome
-        assert isinstance(outcome, Fault)
-        reason = f"The audit failed: {outcome.message}"
-        return Audit(trainable=False, reason=reason, device=self._device.name, precision=self._settings.precision)
+            assert isinstance(outcome, Fault)
+            conclusive, reason = conclusive and not outcome.shortage, f"The audit failed: {outcome.message}"
+        device, precision = self._device.name, self._settings.precision
+        return Audit(trainable=False, conclusive=conclusive, reason=reason, device=device, precision=precision)
 
     async def _grade_with_retries(self, submission: Submission) -> Verdict:
         """`unscored` beats failing, so a fault that a submission could cause never counts towards it."""
@@ -119,11 +121,13 @@ class Dispatcher:
 
 
 class AuditCache:
-    """Audits on disk, keyed by everything that decides them."""
+    """Audits that passed, on disk, keyed by everything that decides them."""
 
     def __init__(self, settings: ScoringSettings, device: DeviceInfo) -> None:
         self._folder = settings.cache_dir / "audits"
-        versions = (__version__, importlib.metadata.version("torch"))
+        package = Path(__file__).parents[1]
+        sources = sorted(path for part in ("judge/*.py", "harness/*.*", "protocols.py") for path in package.glob(part))
+        versions = (hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), version("torch"))
         self._context = (*versions, device.name, settings.precision, settings.protocol, settings.baseline)
 
     def get(self, problem: Problem) -> Audit | None:

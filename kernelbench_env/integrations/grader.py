@@ -19,7 +19,8 @@ from kernelbench_env.rollout.curriculum import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.runs.records import Message
-from kernelbench_env.settings import EnvSettings, load_config
+from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
+from kernelbench_env.settings.keys import redacted
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import Status, Verdict
 
@@ -34,10 +35,11 @@ class Grade:
 class Grader:
     """Made by `open_grader`, or directly over a scorer that has been entered. A problem may be given by its id."""
 
-    def __init__(self, scorer: scorers.Scorer, settings: EnvSettings) -> None:
+    def __init__(self, scorer: scorers.Scorer, settings: EnvSettings, servers: Sequence[ServerSettings] = ()) -> None:
+        """The keys of `servers`, and $OPENAI_API_KEY, are masked in what submissions say."""
         own_function(settings.reward)
         self.settings = settings
-        self._scorer = scorer
+        self._scorer, self._config = scorer, Config(settings, servers)
         self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts)
         self._audits = ProblemPool([], scorer if settings.rules.audits_problems else None)
         self._found: dict[str, Problem] = {}
@@ -84,7 +86,7 @@ class Grader:
             raise InputError("Expected a list of completions, and as many lengths in `tokens` if that is given.")
         problem = self._find(problem)
         if not await self.admits(problem):
-            reason = f"The problem is left out: {self.left_out[problem.id]}"
+            reason = f"The problem is left out: {self._audits.reasons()[problem.id]}"
             return [Grade(Verdict(status=Status.UNSCORED, feedback=reason), None) for _ in completions]
         verdicts = await run_all(self._score(problem, completion) for completion in completions)
         tied = tie_speeds(verdicts, self.settings)
@@ -96,7 +98,7 @@ class Grader:
     async def _score(self, problem: Problem, completion: str) -> Verdict:
         if not isinstance(completion, str):
             raise InputError(f"Expected a completion's text, got {type(completion).__name__}.")
-        return await self._scorer.score(problem, completion)
+        return redacted(await self._scorer.score(problem, completion), self._config)
 
     async def _reward(self, verdict: Verdict, context: RewardContext, tokens: int) -> float | None:
         share = tokens / self.settings.max_token_length
@@ -117,19 +119,19 @@ class Grader:
         return self._found[problem]
 
 
-def read_settings(config: str | Path | None, changes: dict[str, Any]) -> EnvSettings:
-    """The `env:` keys of a config, changed as `--env.KEY` flags would change them."""
+def read_config(config: str | Path | None, changes: dict[str, Any]) -> Config:
+    """A config, with its `env:` keys changed as `--env.KEY` flags would change them."""
     flags = {f"env.{key}": str(list(value) if isinstance(value, tuple) else value) for key, value in changes.items()}
-    return load_config(None if config is None else str(config), flags).env
+    return load_config(None if config is None else str(config), flags)
 
 
 @asynccontextmanager
 async def open_grader(config: str | Path | None = None, **settings: Any) -> AsyncIterator[Grader]:
     """`config` is a YAML file or a shipped config's name, and each keyword is one of the `env:` keys."""
-    env = read_settings(config, settings)
-    own_function(env.reward)
-    async with scorers.open_scorer(env.scoring()) as scorer:
-        yield Grader(scorer, env)
+    read = read_config(config, settings)
+    own_function(read.env.reward)
+    async with scorers.open_scorer(read.env.scoring()) as scorer:
+        yield Grader(scorer, read.env, read.servers)
 
 
 T = TypeVar("T")
@@ -139,7 +141,7 @@ class BlockingGrader:
     """A Grader on a thread of its own, used with `with`. Any thread may call it, even one that runs an event loop."""
 
     def __init__(self, config: str | Path | None = None, **settings: Any) -> None:
-        self.settings = read_settings(config, settings)
+        self.settings = read_config(config, settings).env
         self._arguments = config, settings
         self._stack = ExitStack()
         self._open: tuple[BlockingPortal, Grader] | None = None

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import Field
 
 from kernelbench_env import extras
-from kernelbench_env.errors import InputError, KernelBenchEnvError
+from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
@@ -35,7 +35,7 @@ _SESSIONS_PER_DEVICE = 256
 
 
 def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
-    grader = Grader(scorer, config.env)
+    grader = Grader(scorer, config.env, config.servers)
     selection = {problem.id: problem for side in grader.split for problem in side}
     server = HTTPEnvServer(
         functools.partial(KernelEnvironment, grader, selection),
@@ -120,14 +120,16 @@ class KernelEnvironment(Environment):
         for problem in shuffled(side, secrets.randbits(32) if seed is None else seed):
             if await self._grader.admits(problem):
                 return problem
-        return (await self._grader.problems(held_out))[0]  # raises, with the reasons
+        return await self._named((await self._grader.problems(held_out))[0].id)  # raises, with the reasons
 
     async def _named(self, name: str) -> Problem:
         # Only from the selection: any other id would be looked up on this machine's disk.
         if (problem := self._selection.get(name)) is None:
             raise InputError(f"{name} is not among this server's problems, `{self._grader.settings.problems}`.")
         if not await self._grader.admits(problem):
-            raise InputError(f"{name} is left out: {self._grader.left_out[name]}")
+            if reason := self._grader.left_out.get(name):
+                raise InputError(f"{name} is left out: {reason}")
+            raise HostError(f"{name} could not be audited. Try again.")
         return problem
 
 

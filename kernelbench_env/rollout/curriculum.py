@@ -57,6 +57,12 @@ class Curriculum:
         """One of the problem's draws is no longer in flight."""
         self._in_flight[problem_id] = max(0, self._in_flight[problem_id] - 1)
 
+    def postpone(self, problem_id: str, number: int) -> None:
+        """A rollout that could not begin. Its problem waits its turn again."""
+        self._numbers[problem_id].discard(number)
+        self.release(problem_id)
+        self._positions[problem_id] += 1 / self.weight(problem_id)
+
     def learn(self, outcome: Outcome) -> None:
         problem = outcome.problem
         if outcome.extra:
@@ -85,6 +91,8 @@ class ProblemPool:
     def __init__(self, problems: Sequence[Problem], auditor: Scorer | None) -> None:
         self.problems = list(problems)
         self.left_out: dict[str, str] = {}
+        self.unaudited: dict[str, str] = {}
+        """Those whose latest audit the host failed to finish, and why. They are audited again when next drawn."""
         self._auditor = auditor
         self._audited: set[str] = set()
         self._audit_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -97,10 +105,19 @@ class ProblemPool:
         async with self._audit_locks[problem.id]:
             if self._auditor and problem.id not in self._audited and problem.id not in self.left_out:
                 audit = await self._auditor.audit(problem)
+                if not audit.conclusive:
+                    self.unaudited[problem.id] = audit.reason
+                    logger.warning("Skipping %s for now: %s", problem.id, audit.reason)
+                    return False
+                self.unaudited.pop(problem.id, None)
                 self._audited.add(problem.id)
                 if not audit.trainable:
                     self.leave_out(problem, audit.reason)
         return problem.id not in self.left_out
+
+    def reasons(self) -> dict[str, str]:
+        """Why `admits` has refused each problem that it has."""
+        return self.unaudited | self.left_out
 
     def leave_out(self, problem: Problem, reason: str) -> None:
         self.left_out[problem.id] = reason

@@ -88,6 +88,13 @@ class Player:
             prompt = following
             [completion] = await self._sample(prompt, 1, rollout)
 
+    async def rescore(self, sample: Sample, problem: Problem) -> Sample:
+        env = self.config.env
+        verdict = redacted(await self.scorer.score(problem, sample.text), self.config)
+        context = RewardContext(problem, sample.text, sample.turn)
+        earned = await reward(verdict, env, context, sample.completion_tokens / env.max_token_length)
+        return sample.model_copy(update={"verdict": verdict, "reward": earned})
+
     async def _sample(self, prompt: Prompt, count: int, rollout: Rollout) -> list[Completion]:
         env = self.config.env
         sampling = Sampling(self.context.budget(prompt), rollout.temperature, env.top_p, env.top_k, rollout.model)

@@ -98,9 +98,10 @@ def _group(
 ) -> Group:
     samples = [attempt.sample for attempt in attempts]
     counted = [score for score in scores if score is not None]
+    if 2 * sum(sample.reward is None for sample in samples) > len(samples):
+        return Group(outcome, samples).dropped(DropCause.UNSCORED)
     if not counted:
-        cause = DropCause.UNSCORED if all(sample.reward is None for sample in samples) else DropCause.CUT_OFF
-        return Group(outcome, samples).dropped(cause)
+        return Group(outcome, samples).dropped(DropCause.CUT_OFF)
 
     # The mean leaves the siblings' baseline as it is, even in a trainer that ignores the override. It must be exact:
     # z-scoring would blow a rounding error up into a full advantage.

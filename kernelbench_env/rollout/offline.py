@@ -1,6 +1,6 @@
 """Collecting groups without a trainer."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelbench_env.errors import HostError
@@ -34,6 +34,8 @@ async def collect_groups(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
     if not run.monitor.total.kept:
         run.train.require_any()
         raise HostError(f"Every group was dropped. {_causes(run)}")
+    if run.config.env.total_steps <= 0 and run.monitor.total.dropped[DropCause.UNSCORED] > run.monitor.total.kept:
+        raise HostError(f"Most groups could not be scored. {_causes(run)}")
 
 
 async def _one_pass(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
@@ -42,14 +44,20 @@ async def _one_pass(run: Run, on_kept: OnKept, hooks: Hooks) -> None:
     waiting = [p for p in problems for _ in range(run.curriculum.finished(p.id), wanted[p.id])]
     total = sum(wanted.values())
     run.progress = Progress("rollouts", total - len(waiting), total)
-    queue = iter(waiting)
 
-    async def work() -> None:
+    async def work(queue: Iterator[Problem]) -> None:
         for problem in queue:
             _settle(run, await (hooks.collect or run.collect)(problem), on_kept)
-            run.progress.done += 1
+            if problem.id in run.train.unaudited:
+                waiting.append(problem)
+            else:
+                run.progress.done += 1
 
-    await run_all(work() for _ in range(run.workers))
+    for _ in range(2):  # the second time, those that could not be audited
+        queue, waiting = iter(waiting), []
+        await run_all(work(queue) for _ in range(run.workers))
+    if waiting:
+        raise HostError(f"{', '.join({p.id: p for p in waiting})} could not be audited. {run.folder.how_to_go_on}")
 
 
 async def _until_enough(run: Run, on_kept: OnKept, hooks: Hooks) -> None:

@@ -9,7 +9,8 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
 from kernelbench_env.rollout.episodes import Player, Rollout
 from kernelbench_env.rollout.groups import Group, make_groups
+from kernelbench_env.rollout.pause import Pause
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor, Progress
@@ -30,6 +32,7 @@ from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.tasks import run_all
+from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +58,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._player = Player(self.config, self.context, self.policy, self.scorer, self.folder, self.monitor)
+        self._pause = Pause()
 
     @property
     def workers(self) -> int:
@@ -121,9 +125,16 @@ class Run:
             return [Group(Outcome(rollout=rollout.id, problem=problem.id, draw=draw, dropped=cause))]
 
         try:
+            await self._pause.wait()
             if not await self.train.admits(problem):
+                if reason := self.train.unaudited.get(problem.id):
+                    self._pause.note([reason], 1)
+                    self.curriculum.postpone(problem.id, draw)
                 return []
-            return await make_groups(await self._player.play(rollout), draw, env)
+            episodes = await self._player.play(rollout)
+            verdicts = [attempt.sample.verdict for episode in episodes for attempt in episode]
+            self._pause.note([v.feedback for v in verdicts if v.status is Status.UNSCORED], len(verdicts))
+            return await make_groups(episodes, draw, env)
         except asyncio.CancelledError:
             late = time.monotonic() - started >= self.group_seconds - 1  # Atropos's clock starts a moment earlier
             with suppress(HostError):  # the folder fails every later write too, so this is not missed
@@ -148,31 +159,54 @@ class Run:
     async def evaluate(self, earlier: Sequence[Sample] = (), progress: Progress | None = None) -> Evaluation:
         """One pass over the held-out problems. `earlier` has the whole rollouts of a pass that was interrupted."""
         env, step, model = self.config.env, self.step, self.policy.model or None  # one adapter for the whole pass
-        samples = list(earlier)
+        samples = await self._without_gaps(earlier)
         refused: dict[str, str] = {}
-        waiting = iter(self.held_out.problems)
 
         async def play(problem: Problem) -> None:
             done = len({sample.rollout for sample in earlier if sample.problem == problem.id})
             for draw in range(done, self.rollouts_per_pass(problem, env.eval_episodes)):
-                if await self.held_out.admits(problem):
-                    sampling = env.eval_episodes, env.temperature_of("eval"), model
-                    rollout = Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling)
-                    episodes = await self._player.play(rollout)
-                    samples.extend(attempt.sample for episode in episodes for attempt in episode)
+                if not await self.held_out.admits(problem):
+                    return
+                sampling = env.eval_episodes, env.temperature_of("eval"), model
+                episodes = await self._player.play(Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling))
+                samples.extend(attempt.sample for episode in episodes for attempt in episode)
 
-        async def work() -> None:
+        async def work(waiting: Iterator[Problem]) -> None:
             for problem in waiting:
                 resumed = any(sample.problem == problem.id for sample in earlier)
                 try:
                     await play(problem)
                 except SamplingError as error:
                     refused[problem.id] = f"the inference server failed: {error}"
-                if progress and not resumed:
+                if progress and not resumed and problem.id not in self.held_out.unaudited:
                     progress.done += 1
 
-        await run_all(work() for _ in range(env.max_eval_workers))
-        evaluation = summarize(samples, self.held_out.left_out | refused, step).model_copy(update={"model": model})
+        waiting = iter(self.held_out.problems)
+        for _ in range(2):
+            await run_all(work(waiting) for _ in range(env.max_eval_workers))
+            waiting = iter([problem for problem in self.held_out.problems if problem.id in self.held_out.unaudited])
+        evaluation = summarize(samples, self.held_out.reasons() | refused, step).model_copy(
+            update={"model": model, "unfinished": sorted({*self.held_out.unaudited, *refused})}
+        )
         self.folder.add_evaluation(evaluation)
         self.monitor.report_evaluation(evaluation)
         return evaluation
+
+    async def _without_gaps(self, earlier: Sequence[Sample]) -> list[Sample]:
+        """Scores the same completions again. New ones in their place would be a sample of another kind."""
+        samples, problems = list(earlier), {problem.id: problem for problem in self.held_out.problems}
+        scored: list[Sample] = []
+
+        async def fill(index: int) -> None:
+            sample = await self._player.rescore(samples[index], problems[samples[index].problem])
+            if sample.verdict.status is not Status.UNSCORED:
+                samples[index] = sample
+                scored.append(sample)
+                self.monitor.statuses -= Counter([Status.UNSCORED])
+                self.monitor.add_sample(sample)
+
+        try:
+            await run_all(fill(n) for n, sample in enumerate(earlier) if sample.verdict.status is Status.UNSCORED)
+        finally:
+            self.folder.replace_samples(scored)
+        return samples

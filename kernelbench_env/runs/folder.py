@@ -1,12 +1,13 @@
-"""Writes the run folder. Records are only appended, so a killed run loses at most the write in hand."""
+"""Writes the run folder. Files are appended to or replaced whole, so a killed run loses at most the write in hand."""
 
+import hashlib
 import json
 import logging
 import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ import yaml
 
 from kernelbench_env import __version__
 from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.problem import Problem
 from kernelbench_env.resources import replacing, writing
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.evaluation import of_whole_rollouts
@@ -31,7 +33,10 @@ _FIXED = (
     *("language", "protocol", "precision", "baseline", "turn_credit", "turn_discount", "tie_errors"),
     *RewardSettings.model_fields,
 )
-_FIXED_IN_EVALUATE = ("eval_samples", "eval_temperature", "temperature", "top_p", "top_k", "max_token_length")
+_FIXED_IN_EVALUATE = (
+    *("eval_samples", "eval_temperature", "temperature", "top_p", "top_k", "max_token_length"),
+    *("prompts", "thinking_mode", "custom_thinking_prompt", "reasoning_effort", "max_reasoning_tokens"),
+)
 _ELSEWHERE = "Choose another --env.run_dir."
 
 
@@ -49,17 +54,27 @@ class RunFolder:
 
     def __enter__(self) -> Self:
         if self.path.is_dir():  # a new folder waits for `begin`, so that a failed start leaves none behind
-            self._claim()
+            with ExitStack() as unless_claimed:
+                unless_claimed.push(self)
+                self._claim()
+                unless_claimed.pop_all()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._lock.release()
 
-    def begin(self, device: DeviceInfo, model: str, tokenizer: str) -> None:
+    @property
+    def how_to_go_on(self) -> str:
+        return f"Once that is mended, the same command with --env.run_dir {self.path} goes on from what is recorded."
+
+    def begin(self, device: DeviceInfo, model: str, tokenizer: str, held_out: Sequence[Problem] = ()) -> None:
         if not self._lock.is_locked:
             self._claim()
+        prompts = _digest(self._config.env.prompts)
         if self.earlier:
             self._require_same_conditions(self.earlier, device, model)
+            if self._command == "evaluate":
+                self._require_same_questions(self.earlier, held_out, prompts)
         for name, length in (self.earlier.unfinished if self.earlier else {}).items():
             with self._writing(self.path / name):
                 os.truncate(self.path / name, length)
@@ -71,6 +86,7 @@ class RunFolder:
             "default_reward": self.earlier.default_reward if self.earlier else "default",
             "model": model,
             "tokenizer": tokenizer,
+            "prompts_digest": prompts,
             "device": device.model_dump(mode="json"),
         }
         self._replace(self.path / "settings.yaml", yaml.safe_dump(self._config.without_secrets(), sort_keys=False))
@@ -83,6 +99,15 @@ class RunFolder:
 
     def add_sample(self, sample: Sample) -> None:
         self._append(self.path / "samples.jsonl", [sample.model_dump_json()])
+
+    def replace_samples(self, samples: Sequence[Sample]) -> None:
+        """Each takes the place of the record of the same name, so that no reader meets a sample twice."""
+        if not samples:
+            return
+        path, new = self.path / "samples.jsonl", {(s.rollout, s.turn, s.episode): s for s in samples}
+        with self._writing(path), replacing(path) as file:
+            for old, _ in read_records(path, Sample):
+                file.write(new.get((old.rollout, old.turn, old.episode), old).model_dump_json() + "\n")
 
     def add_groups(self, groups: Sequence[tuple[Outcome, Mapping[str, Any]]]) -> None:
         """One rollout's groups. `serve` sends the tokens to the trainer, and keeps them only if asked."""
@@ -152,14 +177,22 @@ class RunFolder:
             if before not in (None, now):
                 raise InputError(f"{self.path} holds samples {relation} {before}, not {relation} {now}. {_ELSEWHERE}")
 
+    def _require_same_questions(self, earlier: RunState, held_out: Sequence[Problem], prompts: str | None) -> None:
+        """By content, since a dataset may move, and a folder may be edited where it is."""
+        if earlier.prompts_digest not in (None, prompts):
+            raise InputError(f"The templates in env.prompts have changed since {self.path} began. {_ELSEWHERE}")
+        now = {problem.id: problem.digest for problem in held_out}
+        for problem, digest in earlier.problem_digests.items():
+            if digest != now.get(problem):
+                raise InputError(f"{self.path} holds samples of a problem {problem} that has changed. {_ELSEWHERE}")
+
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:
         """After one failure nothing more is written, so that whatever it tore stays at the end of its file."""
         if self._failure:
             raise self._failure
-        advice = f"Once that is mended, the same command with --env.run_dir {self.path} goes on from what is recorded."
         try:
-            with writing(path, advice):
+            with writing(path, self.how_to_go_on):
                 yield
         except HostError as error:
             self._failure = error
@@ -175,3 +208,10 @@ class RunFolder:
     def _replace(self, path: Path, text: str) -> None:
         with self._writing(path), replacing(path) as file:
             file.write(text)
+
+
+def _digest(prompts: Path | None) -> str | None:
+    if prompts is None:
+        return None
+    files = sorted(path for pattern in ("**/*.jinja", "examples/*/*.py") for path in prompts.glob(pattern))
+    return hashlib.sha256(repr([(str(f.relative_to(prompts)), f.read_bytes()) for f in files]).encode()).hexdigest()

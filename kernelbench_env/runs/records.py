@@ -99,6 +99,7 @@ class Evaluation(Stored):
     samples: int
     statuses: dict[str, int]
     left_out: dict[str, str] = Field(description="Held-out problems without samples, and why.")
+    unfinished: list[str] = Field(default_factory=list, description="Those of them that a passing fault left out.")
     correctness: float | None
     fast_p: dict[str, float | None] = Field(description="By p: the share that is correct with a speedup above p.")
     mean_reward: float | None

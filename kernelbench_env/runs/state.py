@@ -41,6 +41,9 @@ class RunState:
     device: str | None
     language: str | None
     """As the scorer settled it, where the setting may be unset."""
+    prompts_digest: str | None
+    problem_digests: dict[str, str]
+    """By id, of the problems that have samples."""
     started: float
     settings: dict[str, Any]
     """The `env:` keys, with the reward under the name that its formula has now."""
@@ -96,7 +99,9 @@ def load_state(run_dir: Path) -> RunState:
         settings["reward"] = default_reward
 
     tally, statuses, ends = Tally(), Counter[Status](), {"samples.jsonl": 0}
+    digests: dict[str, str] = {}
     for sample, end in read_records(run_dir / "samples.jsonl", Sample):
+        digests[sample.problem] = sample.problem_digest
         statuses[sample.verdict.status] += 1
         ends["samples.jsonl"] = end
         if sample.phase == "train":
@@ -119,6 +124,8 @@ def load_state(run_dir: Path) -> RunState:
         version=run.get("version"),
         device=device.get("name"),
         language=device.get("language"),
+        prompts_digest=run.get("prompts_digest"),
+        problem_digests=digests,
         started=run["time"],
         settings=settings,
         default_reward=default_reward,

@@ -100,7 +100,7 @@ def test_evaluate_shows_what_it_left_out(command, server, fake_scorer, run_dir):
     answers = server("correct 2", "unscored")
     two = {"problems": "starter/relu,starter/gelu", "eval_samples": 2, "max_turns": 2}
     status, out, _ = command("evaluate", answers, **two)
-    assert status == 0
+    assert status == 1
     assert "Left out starter/relu: its output is constant" in out
     assert "Samples: 4, of which 1 unscored" in out
     assert "best_of_turns/fast_1" in out

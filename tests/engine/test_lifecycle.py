@@ -102,7 +102,15 @@ async def test_an_audit_that_we_failed_to_finish_is_not_remembered(scorer, monke
     problem = SQUARE.model_copy(update={"source": f"{SQUARE.source}\n# {os.urandom(8).hex()}\n"})
     with monkeypatch.context() as patch:
         patch.setattr(scorer._pool, "run", run_out_of_memory)
-        assert "out of memory" in (await scorer.audit(problem)).reason
+        audit = await scorer.audit(problem)
+    assert "out of memory" in audit.reason and not audit.conclusive
+    assert (await scorer.audit(problem)).trainable
+
+
+async def test_a_reference_that_failed_once_is_audited_again(scorer, tmp_path):
+    problem = make_problem("return x * 2", init=f"open({str(tmp_path / 'weights')!r}).close()")
+    assert not (await scorer.audit(problem)).trainable
+    (tmp_path / "weights").touch()
     assert (await scorer.audit(problem)).trainable
 
 

@@ -9,6 +9,7 @@ from kernelbench_env import BlockingGrader, Grader, open_grader
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.examples import example_answers
 from kernelbench_env.problems import load_problems
+from kernelbench_env.rewards import RECIPES
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Status, Verdict
 
@@ -29,7 +30,7 @@ async def test_a_real_kernel_is_graded(scorer):
     grader = Grader(scorer, EnvSettings(problems="starter"))
     good, prose = await grader.grade_group(RELU, [example_answers("cpp")[RELU][0], "I cannot."])
     assert (good.verdict.status, prose.verdict.status) == (Status.CORRECT, Status.NO_CODE)
-    assert good.reward == pytest.approx(0.3 + 0.7 * good.verdict.speedup / (1 + good.verdict.speedup))
+    assert good.reward == RECIPES["default"](good.verdict, grader.settings) > 0.1
     assert prose.reward == 0
 
 
@@ -39,6 +40,21 @@ async def test_settings_come_from_a_config_and_keywords(fake_scorer):
         assert (await grader.grade(RELU, "unscored")).reward is None
         assert "class Model" in grader.messages(RELU)[-1]["content"]
     assert not fake_scorer.open
+
+
+async def test_keys_are_masked_in_what_a_submission_says(fake_scorer, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-from-the-variable")
+    (tmp_path / "config.yaml").write_text("openai: {api_key: sk-in-a-config-file}")
+    async with open_grader(tmp_path / "config.yaml") as grader:
+        grade = await grader.grade(RELU, "wrong sk-from-the-variable sk-in-a-config-file")
+    assert set(grade.verdict.feedback) == {"*", " "}
+
+
+async def test_a_failed_audit_costs_a_problem_only_that_group(fake_scorer):
+    fake_scorer.failing_audits = 1
+    async with open_grader() as grader:
+        first, second = [(await grader.grade_group(RELU, ["no_code"]))[0].reward for _ in range(2)]
+    assert (first, second) == (None, 0)
 
 
 async def test_a_group_ties_speeds_within_the_noise_and_keeps_the_measurements(fake_scorer):

@@ -20,6 +20,8 @@ class FakeScorer:
 
     def __init__(self) -> None:
         self.untrainable: set[str] = set()
+        self.failing_audits = 0
+        self.down = False
         self.audited: list[str] = []
         self.scoring = 0
         self.most_at_once = 0
@@ -47,6 +49,8 @@ class FakeScorer:
             self.scoring -= 1
         if word == "no_device":
             raise HostError("No device is left in service.")
+        if self.down and word == "correct":
+            return Verdict(status=Status.UNSCORED, feedback="The host is in trouble.")
         if word == "correct":
             speedup = float(rest) if rest.replace(".", "", 1).isdecimal() else 1
             return Verdict(
@@ -62,6 +66,9 @@ class FakeScorer:
     async def audit(self, problem: Problem) -> Audit:
         self.audited.append(problem.id)
         await asyncio.sleep(0.01)
+        if self.failing_audits:
+            self.failing_audits -= 1
+            return Audit(trainable=False, conclusive=False, reason="The host is in trouble.")
         unfit = problem.id in self.untrainable
         return Audit(trainable=not unfit, reason="its output is constant" if unfit else "")
 
