@@ -103,7 +103,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             servers=servers,
         )
         stack.callback(run.monitor.close)
-        run.folder.begin(device, model, tokenizer.name)
+        run.folder.begin(device, model, tokenizer.name, held_out)
         logger.info("Recording to %s", run.folder.path)
         if earlier := folder.earlier:
             logger.info("Resuming after %d samples and %d kept groups.", earlier.samples, earlier.tally.kept)
