@@ -49,6 +49,7 @@ class Extension:
     imports: frozenset[str]
     # Set when a runner on the device asked for it, as its n-th build: a name made from the clock changes the key.
     position: int | None = None
+    digest: str = ""  # of the library as it was built
 
 
 @dataclass(frozen=True)
