@@ -39,6 +39,7 @@ class Built:
     seconds: float
     cpu_seconds: float
     imports: frozenset[str]  # the library's undefined dynamic symbols, mangled
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,9 @@ class Builder:
             message = await self._in_thread(lambda job: diagnostics.render(entry.errors, request.files(), source))
             return BuildFailure(message, False, obtained.seconds, entry.fast, cached, cpu_seconds)
         path = pipeline.cache.library(pipeline.key(request))
-        return Built(path, request.module_name, entry.fast, cached, obtained.seconds, cpu_seconds, entry.imports)
+        return Built(
+            path, request.module_name, entry.fast, cached, obtained.seconds, cpu_seconds, entry.imports, entry.digest
+        )
 
     async def build_library(self, source: str) -> Path:
         """Builds a trusted C++ file of ours against libtorch, for ctypes."""

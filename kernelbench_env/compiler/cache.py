@@ -1,6 +1,10 @@
-"""The build cache. Entries appear by rename, so a reader sees a whole one or none, whoever is killed when."""
+"""The build cache. Entries appear by rename, so a reader sees a whole one or none, whoever is killed when.
+
+A file that is damaged later, as by a power cut, counts as missing and is made again.
+"""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import threading
@@ -26,6 +30,11 @@ class Entry(BaseModel):
     errors: tuple[Diagnostic, ...] = ()
     fast: bool = False
     imports: frozenset[str] = frozenset()
+    digest: str = ""  # of the library
+
+
+def digest_of(library: bytes) -> str:
+    return hashlib.sha256(library).hexdigest()
 
 
 class BuildCache:
@@ -44,9 +53,9 @@ class BuildCache:
             entry = Entry.model_validate_json(record.read_bytes())
             for path in [record] if entry.errors else [record, self.library(key)]:
                 os.utime(path)
+            return entry if entry.errors or digest_of(self.library(key).read_bytes()) == entry.digest else None
         except (OSError, ValidationError):
             return None
-        return entry
 
     def put(self, key: str, entry: Entry, library: Path | None) -> None:
         """`library` comes from `scratch`. The record goes last, since it is what makes the entry exist."""
@@ -88,14 +97,24 @@ class BuildCache:
 
 def made_once(job: BuildJob, path: Path, make: Callable[[Path], object]) -> Path:
     """Returns `path`, which `make` fills under another name unless some process has already done so."""
-    if not path.exists():
+    size = path.with_name(f"{path.name}.size")  # a digest of a precompiled header would take seconds, at every build
+
+    def is_whole() -> bool:
+        try:
+            return size.read_bytes() == b"%d" % path.stat().st_size
+        except FileNotFoundError:
+            return False
+
+    if not is_whole():
         with job.holding(path.with_name(f"{path.name}.lock")):
-            if not path.exists():
+            if not is_whole():
                 partial = path.with_name(f"{path.name}.part")  # a fixed name, so a killed maker's is overwritten
                 try:
                     partial.unlink(missing_ok=True)
                     make(partial)
                     _publish(partial, path)
+                    partial.write_text(str(path.stat().st_size))
+                    _publish(partial, size)
                 finally:
                     partial.unlink(missing_ok=True)
     return path

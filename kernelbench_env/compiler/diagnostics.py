@@ -15,6 +15,14 @@ _CONTEXT = re.compile(
 _UNPLACED = re.compile(r"\b(?:error|fatal)\b *:|undefined reference|multiple definition|cannot find|memory exhausted")
 _NOISE = re.compile(r"ld returned|^\[\d+/\d+\]|^Error building extension|^FAILED|^ninja: build stopped|^\s")
 _FOLDERS = re.compile(r"(?<![\w.>)\]])/(?:[\w.+@-]+/)+")
+# What the compiler drivers say when one of their passes was killed.
+KILLED = re.compile(
+    r"^[\w+.-]+: (?:fatal|internal compiler) error: (?:Killed|Terminated|Interrupt|Hangup) signal"
+    r"|^collect2: fatal error: ld terminated with signal (?:1|2|9|15)\b"
+    r"|^nvcc error +: .* died due to signal (?:1|2|9|15)\b"
+    r"|^(?:Killed|Terminated)$",
+    re.MULTILINE,
+)
 
 
 class Diagnostic(BaseModel):
@@ -42,6 +50,12 @@ def parse(output: str, files: Mapping[str, str]) -> tuple[Diagnostic, ...]:
             break
     last_words = next((line for line in reversed(lines) if line and not _NOISE.search(line)), "the compiler failed")
     return tuple(dict.fromkeys(errors)) or (Diagnostic(text=_clean(last_words)),)
+
+
+def names_an_error(output: str) -> bool:
+    """Whether the output gives a cause of failure other than a kill."""
+    lines = (line[:2000] for line in output.splitlines())
+    return any(not KILLED.match(line) and _UNPLACED.search(line) and not _NOISE.search(line) for line in lines)
 
 
 def render(errors: Sequence[Diagnostic], files: Mapping[str, str], source: str) -> str:

@@ -1,8 +1,12 @@
 """The fast build of `load_inline` code. It gives the stock build's outcome, or raises NotUnderstood."""
 
+import json
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from pydantic import TypeAdapter
 
 from kernelbench_env.compiler import blame, diagnostics, flags
 from kernelbench_env.compiler.cpp_text import (
@@ -18,16 +22,17 @@ from kernelbench_env.compiler.cpp_text import (
 )
 from kernelbench_env.compiler.diagnostics import Diagnostic
 from kernelbench_env.compiler.flags import HostFlags
-from kernelbench_env.compiler.outline import Unbalanced
 from kernelbench_env.compiler.prebuilt import NATIVE, Prebuilt, Vocabulary, Weight
 from kernelbench_env.compiler.request import CUDA, MAIN, BuildRequest
-from kernelbench_env.compiler.split import TORCH_WORD, Halves, split
+from kernelbench_env.compiler.split import TORCH_HEADER, TORCH_WORD, Halves
 from kernelbench_env.compiler.toolchain import Toolchain
-from kernelbench_env.compiler.workshop import Workshop, undefined_symbols
+from kernelbench_env.compiler.workshop import FAST_BYTES, LIGHT_BYTES, Workshop, undefined_symbols
 
 Errors = tuple[Diagnostic, ...]
 
-_MAX_CHARS = 200_000  # reading the code has no deadline, and competes with the event loop
+_MAX_CHARS = 200_000  # reading the code competes with the event loop
+_MAX_FLAG_CHARS = 10_000  # a command that is too long to start would read as the host's fault
+_HALVES = TypeAdapter(Halves)
 _WHOLE_OF_TORCH = {"torch/extension.h", "torch/torch.h"}
 _COVERED_BY_LIGHT = _WHOLE_OF_TORCH | {"torch/all.h", "torch/types.h", "ATen/ATen.h"}
 
@@ -51,12 +56,14 @@ class BuildPlan:
     host_flags: HostFlags = HostFlags()  # noqa: RUF009 (frozen)
 
 
-def plan(request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
+def plan(shop: Workshop, request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
     if request.sources or request.include_paths or not request.implicit_headers:
         raise NotUnderstood("the submission chooses its own files or headers")
     files = request.files()
     if sum(map(len, files.values())) > _MAX_CHARS:
         raise NotUnderstood("very long sources")
+    if sum(map(len, request.cflags + request.cuda_cflags + request.ldflags)) > _MAX_FLAG_CHARS:
+        raise NotUnderstood("very long flags")
     if any(re.search(r"\r(?!\n)|\\\r|\x00", text) for text in files.values()):
         raise NotUnderstood("unusual line ends")
     main_flags, link_flags = flags.host_flags(request.cflags, toolchain.cpp.cflags), flags.link_flags(request.ldflags)
@@ -65,14 +72,24 @@ def plan(request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
     if not request.with_cuda or toolchain.cuda is None:
         raise NotUnderstood("CUDA sources without CUDA")
     nvcc_flags, host_flags = flags.cuda_flags(request.cuda_cflags, toolchain.cuda.cuda_cflags)
-    try:
-        halves = split(files[CUDA])
-    except Unbalanced as error:
-        raise _unbalanced(error, files[CUDA]) from None
-    return BuildPlan(files, main_flags, link_flags, halves, tuple(nvcc_flags), host_flags)
+    return BuildPlan(files, main_flags, link_flags, _split(shop, files[CUDA]), tuple(nvcc_flags), host_flags)
 
 
-def _unbalanced(error: Unbalanced, text: str) -> Exception:
+def _split(shop: Workshop, text: str) -> Halves:
+    """In a process of its own, like a compiler, and so under the build's deadline and memory limit."""
+    shop.write("whole.cu", text)
+    result = shop.run([sys.executable, "-P", "-m", Halves.__module__, "whole.cu", "split.json"], LIGHT_BYTES)
+    if not result.ok:
+        raise ValueError(result.output)
+    answer = json.loads((shop.folder / "split.json").read_bytes())
+    if "doubt" in answer:
+        raise NotUnderstood(answer["doubt"])
+    if "unbalanced" in answer:
+        raise _unbalanced(answer["unbalanced"], answer["position"], text)
+    return _HALVES.validate_python(answer)
+
+
+def _unbalanced(message: str, position: int, text: str) -> Exception:
     """No compiler accepts it, unless the preprocessor drops or supplies a bracket."""
     for directive in DIRECTIVE.finditer(masked(text)):
         uneven = any(directive[0].count(a) != directive[0].count(b) for a, b in ("()", "[]", "{}"))
@@ -80,7 +97,7 @@ def _unbalanced(error: Unbalanced, text: str) -> Exception:
             return NotUnderstood("brackets that depend on the preprocessor")
     if re.search(r"<%|%>|<:(?!:)|:>|\\\n", DIRECTIVE.sub("", masked(text))):
         return NotUnderstood("digraphs or spliced lines")
-    return CompileError((Diagnostic(text=str(error), file=CUDA, line=text.count("\n", 0, error.position) + 1),))
+    return CompileError((Diagnostic(text=message, file=CUDA, line=text.count("\n", 0, position) + 1),))
 
 
 def _gist(error: Diagnostic) -> tuple[object, ...]:
@@ -96,7 +113,7 @@ class FastBuild:
         self._prebuilt = prebuilt
         self._commands = toolchain.cuda if request.with_cuda and toolchain.cuda else toolchain.cpp
         self._name = f"-DTORCH_EXTENSION_NAME={request.module_name}"
-        self._plan = plan(request, toolchain)
+        self._plan = plan(shop, request, toolchain)
         self._vocabulary = prebuilt.vocabulary(shop.job)
         self._objects: list[str] = []
 
@@ -159,7 +176,9 @@ class FastBuild:
         source, output = f"{file}.host.cpp", f"{file}.host.o"
         self._shop.write(source, text + "\n")
         command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.others]
-        result = self._shop.run([*command, "-include", str(header), "-fmax-errors=8", action, source, "-o", output])
+        command += ["-include", str(header), "-fmax-errors=8", action, source, "-o", output]
+        is_light = weight == "light" and not any(TORCH_HEADER.match(match["header"]) for match in includes(text))
+        result = self._shop.run(command, LIGHT_BYTES if is_light else FAST_BYTES)
         if result.ok and action == "-c":
             self._objects.append(output)
         return () if result.ok else diagnostics.parse(result.output, self._plan.files)
@@ -171,7 +190,7 @@ class FastBuild:
         command = [self._toolchain.nvcc, self._name, *self._plan.nvcc_flags, "-c", "device.cu", "-o", "device.o"]
         if tuple(map(int, (self._toolchain.nvcc_version or "0").split("."))) >= (12, 8):
             command.append("-static-global-template-stub=false")  # or the host half could not link to them
-        result = self._shop.run(command)
+        result = self._shop.run(command, FAST_BYTES)
         if not result.ok:
             errors = diagnostics.parse(result.output, self._plan.files)
             sure = blame.holds_with_host_half(errors[0], halves, text)

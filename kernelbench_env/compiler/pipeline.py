@@ -3,12 +3,12 @@
 import hashlib
 import json
 import logging
-import re
+import os
 from pathlib import Path
 from typing import Any
 
 from kernelbench_env.compiler import diagnostics
-from kernelbench_env.compiler.cache import BuildCache, Entry, made_once
+from kernelbench_env.compiler.cache import BuildCache, Entry, digest_of, made_once
 from kernelbench_env.compiler.cpp_text import NotUnderstood
 from kernelbench_env.compiler.diagnostics import Diagnostic
 from kernelbench_env.compiler.fast import CompileError, FastBuild
@@ -16,12 +16,20 @@ from kernelbench_env.compiler.prebuilt import RECIPE, Prebuilt
 from kernelbench_env.compiler.request import BuildRequest
 from kernelbench_env.compiler.toolchain import Toolchain, driver_command
 from kernelbench_env.compiler.torch_driver import STARTED
-from kernelbench_env.compiler.workshop import BuildJob, Workshop, functions_among, undefined_symbols
+from kernelbench_env.compiler.workshop import (
+    Aborted,
+    BuildJob,
+    OutOfMemory,
+    Workshop,
+    functions_among,
+    undefined_symbols,
+)
 from kernelbench_env.errors import HostError
 
 logger = logging.getLogger(__name__)
 
 MAX_LIBRARY_BYTES = 256 << 20
+TRIES = 3
 # A change to how this package builds or blames must not be answered from the cache.
 _VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
@@ -39,6 +47,18 @@ class Pipeline:
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
     def build(self, job: BuildJob, request: BuildRequest) -> Entry:
+        """A build that is aborted every time is the submission's failure, since being `unscored` would pay better."""
+        for _ in range(TRIES):
+            try:
+                return self._build_once(job, request)
+            except Aborted as aborted:
+                failure = Entry(errors=(Diagnostic(text=f"error: {aborted}"),))  # not cached: it may yet be the host's
+                if isinstance(aborted, OutOfMemory):
+                    break
+                job.excuse(job.seconds)
+        return failure
+
+    def _build_once(self, job: BuildJob, request: BuildRequest) -> Entry:
         if self.prebuilt is not None:
             self.prebuilt.folder.mkdir(parents=True, exist_ok=True)
             with self.toolchain.workshop(job, self.prebuilt.folder) as shop:
@@ -52,7 +72,16 @@ class Pipeline:
                 except (AssertionError, LookupError, RecursionError, ValueError):
                     logger.exception("The fast path broke on %s, which takes the stock build", request.name)
         with self.toolchain.workshop(job) as shop:
-            return self._store(shop, request, stock_build(shop, request), fast=False)
+            errors = stock_build(shop, request)
+            if any("cannot find -l" in error.text for error in errors):
+                self._check_linker(job, request)
+            return self._store(shop, request, errors, fast=False)
+
+    def _check_linker(self, job: BuildJob, request: BuildRequest) -> None:
+        """A submission can print the linker's words, or hide a library with its flags."""
+        commands = self.toolchain.cuda if request.with_cuda and self.toolchain.cuda else self.toolchain.cpp
+        with self.toolchain.workshop(job) as shop:
+            shop.must_run([self.toolchain.cxx, "-x", "c++", os.devnull, *commands.ldflags], "link against torch")
 
     def build_library(self, job: BuildJob, source: str) -> Path:
         commands = self.toolchain.cpp
@@ -79,7 +108,9 @@ class Pipeline:
             errors = errors or _unusable(request, imports)
             if errors:
                 self.toolchain.check_present()
-            entry = Entry(errors=errors, fast=fast, imports=frozenset(imports or ()))
+                shop.check_folder()
+            digest = "" if errors else digest_of(copy.read_bytes())
+            entry = Entry(errors=errors, fast=fast, imports=frozenset(imports or ()), digest=digest)
             self.cache.put(self.key(request), entry, None if errors else copy)
         return entry
 
@@ -95,9 +126,6 @@ def _unusable(request: BuildRequest, imports: list[str] | None) -> tuple[Diagnos
         )
         for name in functions_among(imports, [name for name, _ in request.functions or ()])
     )
-
-
-_TOOLKIT_LIBRARY = re.compile(r"cannot find -l(c10|c10_cuda|torch|torch_cpu|torch_cuda|torch_python|cudart)\b(?![.-])")
 
 
 def stock_build(shop: Workshop, request: BuildRequest) -> tuple[Diagnostic, ...]:
@@ -134,7 +162,7 @@ def stock_build(shop: Workshop, request: BuildRequest) -> tuple[Diagnostic, ...]
     before, started, output = result.output.partition(STARTED)
     if not started:
         raise HostError(f"This host cannot start torch's extension builder:\n{before[-1000:]}")
-    # The submission's own flags could hide a library that is there.
-    if not request.ldflags and (missing := re.search(rf"^\S*ld: {_TOOLKIT_LIBRARY.pattern}", output, re.MULTILINE)):
-        raise HostError(f"This host's linker cannot find lib{missing[1]}.")
-    return diagnostics.parse(output, request.files())
+    errors = diagnostics.parse(output, request.files())
+    if not diagnostics.names_an_error(output):  # as when ninja, or a shell under it, is killed
+        raise Aborted(f"The build ended without an error message: {errors[0].text}")
+    return errors

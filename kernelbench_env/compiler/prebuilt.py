@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from kernelbench_env.compiler.cache import IN_USE_SECONDS, made_once, remove_unused
 from kernelbench_env.compiler.cpp_text import NotUnderstood, defined_macros, words
 from kernelbench_env.compiler.toolchain import Toolchain
-from kernelbench_env.compiler.workshop import BuildJob, Workshop
+from kernelbench_env.compiler.workshop import Aborted, BuildJob, Workshop
 from kernelbench_env.errors import HostError
 
 Weight = Literal["light", "full"]
@@ -169,7 +169,10 @@ class Prebuilt:
                     if not shop.copy_out("output", partial):
                         raise HostError(f"The compiler did not write {path.name}.")
 
-            made_once(errand, path, fill)
+            try:
+                made_once(errand, path, fill)
+            except Aborted as error:  # no submission's code is in it
+                raise HostError(f"This host could not make {path.name}. {error}") from None
         os.utime(self.folder)
         return path
 

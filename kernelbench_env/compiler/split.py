@@ -5,10 +5,13 @@ as nvcc's own output does, by pushing the launch configuration and calling it. W
 once the halves are apart raises NotUnderstood.
 """
 
+import json
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
+from pathlib import Path
 
 from kernelbench_env.compiler.cpp_text import (
     DIRECTIVE,
@@ -21,13 +24,13 @@ from kernelbench_env.compiler.cpp_text import (
     masked,
     words,
 )
-from kernelbench_env.compiler.outline import ATTRIBUTE, Item, check_balance, outline
+from kernelbench_env.compiler.outline import ATTRIBUTE, Item, Unbalanced, check_balance, outline
 
 TORCH_WORD = re.compile(r"\b(?:(?:torch|at|c10|py|pybind11)\s*::|namespace\s+(?:torch|at|c10)\b|(?:TORCH|AT|C10)_\w)")
 _DEVICE_QUALIFIERS = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
 _DEVICE_LIBRARIES = {"nvcuda", "cooperative_groups", "cub", "thrust"}
 _SHARED_KEYWORDS = {"const", "constexpr", "typedef", "using", "namespace", "struct", "class", "enum", "union"}
-_TORCH_HEADER = re.compile(r"(?:torch|ATen|c10|pybind11)/|Python\.h")
+TORCH_HEADER = re.compile(r"(?:torch|ATen|c10|pybind11)/|Python\.h")
 _DEVICE_HEADER = re.compile(r"mma\.h|cooperative_groups|cuda_pipeline|curand_kernel\.h|cub/|cuda/|device_\w+\.h")
 _HOST_HEADER = re.compile(r"(?:vector|iostream|string|stdexcept|sstream|map|unordered_map|memory|chrono|cudnn\.h)$")
 _NVCC_ONLY = re.compile(r"\b(?:__CUDACC\w*|__NVCC__|__COUNTER__)\b")
@@ -63,7 +66,7 @@ def split(text: str) -> Halves:
     host_edits: list[Edit] = []
     device_edits: list[Edit] = []
     for item, side in sides.items():
-        if item in kernels:
+        if "__global__" in item.words:
             host_edits += _declaration(item, text, full)
             device_edits += _blanked(item, r"\b(?:static|inline|__inline__|__forceinline__)\b")
         elif side is Side.HOST:
@@ -79,7 +82,7 @@ def split(text: str) -> Halves:
     # A kernel in an unnamed namespace would be invisible to the other half.
     named = [(m.start(), m.end(), "inline namespace kbe_unnamed") for m in re.finditer(r"\bnamespace(?=\s*\{)", code)]
     host = _without_includes(edited(text, host_edits + named), _DEVICE_HEADER)
-    device = _without_includes(edited(text, device_edits + named), _TORCH_HEADER)
+    device = _without_includes(edited(text, device_edits + named), TORCH_HEADER)
     if "std" not in words(masked(device)):
         device = _without_includes(device, _HOST_HEADER)
 
@@ -222,3 +225,17 @@ def _with_plain_launches(host: str, kernels: frozenset[str]) -> str:
     if len(edits) != len(re.findall(r"<\s*<\s*<", code)):
         raise NotUnderstood("a launch of something that is not a known kernel")
     return edited(host, edits)
+
+
+def _main(source: Path, result: Path) -> None:
+    try:
+        answer = vars(split(source.read_bytes().decode()))
+    except NotUnderstood as doubt:
+        answer = {"doubt": str(doubt)}
+    except Unbalanced as error:
+        answer = {"unbalanced": str(error), "position": error.position}
+    result.write_text(json.dumps(answer, default=list))
+
+
+if __name__ == "__main__":
+    _main(*map(Path, sys.argv[1:]))

@@ -11,24 +11,29 @@ import subprocess
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 from filelock import FileLock, Timeout
 
 from kernelbench_env import confinement
+from kernelbench_env.compiler import diagnostics
 from kernelbench_env.errors import HostError
 
 MAX_OUTPUT_BYTES = 1 << 20
 MIN_FREE_BYTES = 64 << 20
+# For each process. They are the same on every host, as verdicts should be, and a small host runs fewer builds at once.
+# Torch's own headers take g++ 0.3 GiB in their light form and 1.5 GiB whole, and take nvcc 4.2 GiB.
+LIGHT_BYTES, FAST_BYTES, STOCK_BYTES = 1 << 30, 3 << 30, 8 << 30
+# Importing torch would start a thread for each core, whose reserved memory counts against the limit.
+_VARIABLES = {"LC_ALL": "C", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _POLL_SECONDS = 0.05
-# What the compiler drivers say when something outside killed one of their passes.
-_KILLED = re.compile(
-    r"^[\w+.-]+: (?:fatal|internal compiler) error: (?:Killed|Terminated) signal"
-    r"|^collect2: fatal error: ld terminated with signal (?:9|15)\b"
-    r"|^nvcc error +: .* died due to signal (?:9|15)\b"
-    r"|^(?:Killed|Terminated)$",
+_HELD_UP_SECONDS = 2.0
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_NO_MEMORY = re.compile(
+    r"^(?:virtual memory exhausted|[\w+ ]+: out of memory|ptxas fatal +: Memory allocation"
+    r"| +what\(\): +std::bad_alloc)",
     re.MULTILINE,
 )
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
@@ -36,6 +41,14 @@ _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
 class Stopped(Exception):
     """The job was cancelled or ran out of time, and its compilers are gone."""
+
+
+class Aborted(HostError):
+    """A command was killed or lost its folder. A submission can bring that about, or print the words for it."""
+
+
+class OutOfMemory(Aborted):
+    """A command reached its limit."""
 
 
 class BuildJob:
@@ -55,6 +68,10 @@ class BuildJob:
         if self.cancelled.is_set() or self.seconds > self._timeout:
             raise Stopped
 
+    def excuse(self, seconds: float) -> None:
+        """That much of the time so far was not the submission's doing."""
+        self._started += seconds
+
     @contextlib.contextmanager
     def aside(self) -> Iterator["BuildJob"]:
         """A job for work that is not this submission's doing. Its time is not charged to this one."""
@@ -62,7 +79,7 @@ class BuildJob:
         try:
             yield other
         finally:
-            self._started += other.seconds
+            self.excuse(other.seconds)
 
     @contextlib.contextmanager
     def holding(self, path: Path) -> Iterator[None]:
@@ -97,7 +114,12 @@ class Workshop:
     def folder(self) -> Path:
         return self.policy.folder
 
+    def check_folder(self) -> None:
+        if not self.folder.exists():
+            raise Aborted("The build's folder was removed.")
+
     def write(self, name: str, text: str) -> None:
+        self.check_folder()
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # an earlier command may have left a link by this name
@@ -122,14 +144,15 @@ class Workshop:
         finally:
             os.close(descriptor)
 
-    def run(self, argv: Sequence[str]) -> CommandResult:
+    def run(self, argv: Sequence[str], memory_bytes: int = STOCK_BYTES) -> CommandResult:
         self.job.check()
+        self.check_folder()
         variables = confinement.environment(self.policy)
         path = os.pathsep.join(filter(None, [self.variables.get("PATH"), variables.get("PATH")]))
         process = subprocess.Popen(
-            confinement.command(self.policy, list(argv)),
+            confinement.command(replace(self.policy, memory_bytes=memory_bytes), list(argv)),
             cwd=self.folder,
-            env={**variables, **self.variables, "PATH": path, "LC_ALL": "C", "PYTHONUTF8": "1"},
+            env={**variables, **self.variables, "PATH": path, **_VARIABLES},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -147,7 +170,12 @@ class Workshop:
                 process.returncode = os.waitstatus_to_exitcode(status)
                 self.job.cpu_seconds += usage.ru_utime + usage.ru_stime
         if process.returncode:
-            self._blame_host(argv[0], process.returncode, output)
+            self._check_host(process.returncode, output)
+            if _NO_MEMORY.search(output):
+                raise OutOfMemory(
+                    f"The compiler ran out of its {memory_bytes >> 30} GiB of memory. "
+                    "Expand less code through macros, templates and unrolling."
+                )
         return CommandResult(process.returncode == 0, output)
 
     def must_run(self, argv: Sequence[str], purpose: str) -> str:
@@ -168,7 +196,13 @@ class Workshop:
         while True:
             self.job.check()
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+            # Time in which the compiler or this process was stopped would run the submission's deadline out.
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGCONT)
+            began = time.monotonic()
             ready = poller.poll(0 if ended else _POLL_SECONDS * 1000)
+            if (waited := time.monotonic() - began) > _HELD_UP_SECONDS:
+                self.job.excuse(waited)
             if ready and (chunk := os.read(process.stdout.fileno(), 1 << 16)):
                 output += chunk[: MAX_OUTPUT_BYTES - len(output)]
             elif ended:
@@ -176,13 +210,19 @@ class Workshop:
             elif ready:
                 time.sleep(0.002)
 
-    def _blame_host(self, program: str, code: int, output: str) -> None:
-        if code in (-signal.SIGKILL, -signal.SIGTERM) or _KILLED.search(output):
-            raise HostError(f"{Path(program).name} was killed from outside. Is this host short of memory?")
+    def _check_host(self, code: int, output: str) -> None:
+        self.check_folder()
+        if -code in _OUTSIDE_SIGNALS or (diagnostics.KILLED.search(output) and not diagnostics.names_an_error(output)):
+            raise Aborted("The compiler was killed, perhaps for the memory that it took.")
         # A submission can print any words with #error, so the disk is asked too. A compiler removes what it
         # could not finish, which is why a disk that was reported full may have some room again.
-        if shutil.disk_usage(self.folder).free < MIN_FREE_BYTES * (16 if _DISK_FULL.search(output) else 1):
+        lacking = MIN_FREE_BYTES * (16 if _DISK_FULL.search(output) else 1) - shutil.disk_usage(self.folder).free
+        if lacking > 0 and lacking > _size(self.folder):  # or else the build filled it
             raise HostError(f"The disk that holds {self.folder.parent} is full.")
+
+
+def _size(folder: Path) -> int:
+    return sum(os.lstat(name, dir_fd=at).st_size for _, _, names, at in os.fwalk(folder) for name in names)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ class Preparer:
             raise Rejected(Status.COMPILE_ERROR, built.message)
         position = need.position if on_device else None
         submission.extensions.append(
-            Extension(need.request.key, str(built.path), built.module_name, built.imports, position)
+            Extension(need.request.key, str(built.path), built.module_name, built.imports, position, built.digest)
         )
 
     async def _scout(self, submission: Submission) -> NeedsBuild | None:

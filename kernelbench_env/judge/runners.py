@@ -17,6 +17,7 @@ import psutil
 from pydantic import ValidationError
 
 from kernelbench_env import confinement
+from kernelbench_env.compiler.cache import digest_of
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import (
     COMPILED_ARCHIVE,
@@ -116,7 +117,10 @@ class RunnerProcess:
         confinement.write_file(self._folder, SUBMISSION_FILE, code.encode(errors="replace"))
         placed = []
         for n, extension in enumerate(extensions):
-            copy = confinement.write_file(self._folder, f"extension{n}.so", Path(extension.path).read_bytes())
+            library = Path(extension.path).read_bytes()
+            if digest_of(library) != extension.digest:
+                raise HostError(f"{extension.path} was damaged after it was built.")
+            copy = confinement.write_file(self._folder, f"extension{n}.so", library)
             placed.append(replace(extension, path=str(copy)))
         self.trusted = False
         return tuple(placed)

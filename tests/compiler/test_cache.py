@@ -4,14 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernelbench_env.compiler.cache import BuildCache, Entry, made_once
+from kernelbench_env.compiler.cache import BuildCache, Entry, digest_of, made_once
 from kernelbench_env.compiler.workshop import BuildJob, workshop
+from tests.support.faults import cut
 
 
 def store(cache, key, size=100_000):
     with cache.scratch() as library:
         library.write_bytes(bytes(size))
-        cache.put(key, Entry(), library)
+        cache.put(key, Entry(digest=digest_of(bytes(size))), library)
 
 
 def test_the_least_recently_used_builds_go_first(tmp_path):
@@ -40,6 +41,17 @@ def test_half_an_entry_is_no_entry(tmp_path):
     (tmp_path / "b.json").unlink()
     (tmp_path / "b.json").write_text("{")
     assert cache.get("a") is None and cache.get("b") is None
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_file_that_was_cut_short_is_made_again(tmp_path, size):
+    cache = BuildCache(tmp_path, max_bytes=1 << 30)
+    store(cache, "a")
+    shared = made_once(BuildJob(), tmp_path / "x", lambda path: path.write_text("first"))
+    for path in (cache.library("a"), shared):
+        cut(path, size)
+    assert cache.get("a") is None
+    assert made_once(BuildJob(), shared, lambda path: path.write_text("second")).read_text() == "second"
 
 
 def test_a_shared_file_is_made_once_despite_a_killed_makers_leftovers(tmp_path):

@@ -1,21 +1,27 @@
-"""A broken host is never the model's error."""
+"""A broken host is never the model's error, and the model's error is never the host's."""
 
 import asyncio
 import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from kernelbench_env.compiler import toolchain
-from kernelbench_env.compiler.builder import Builder, BuildFailure
+from kernelbench_env.compiler.builder import Builder, BuildFailure, Built
 from kernelbench_env.compiler.request import inline_request
 from kernelbench_env.compiler.workshop import BuildJob, workshop
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine import devices
 from kernelbench_env.errors import HostError
+from tests.scorers.contract import kill, until
+from tests.support.processes import named
 
 CUDA_REQUEST = inline_request("a", "", "__global__ void k() {}")
+SLOW = "#include <regex>\nint f() { return 1; }"  # which leaves time to interfere
 
 
 def new_builder(folder):
@@ -59,9 +65,62 @@ async def test_an_unusable_cache_folder_is_the_hosts_fault(tmp_path):
         await new_builder(tmp_path / "file").start(cuda=False)
 
 
-def test_a_killed_compiler_is_the_hosts_fault():
-    with workshop(BuildJob()) as shop, pytest.raises(HostError, match="killed"):
-        shop.run(["sh", "-c", "kill -9 $$"])
+@pytest.mark.parametrize("fault", ["kill the pass", "kill the driver", "stop the pass", "remove the folder"])
+async def test_a_build_outlasts(builder, fresh, fault):
+    building = asyncio.create_task(builder.build(inline_request("a", fresh + SLOW, functions="f"), timeout=300))
+    [compiler] = await until(lambda: named("cc1plus"))
+    {
+        "kill the pass": compiler.kill,
+        "kill the driver": compiler.parent().terminate,
+        "stop the pass": compiler.suspend,
+        "remove the folder": lambda: shutil.rmtree(compiler.cwd()),
+    }[fault]()
+    built = await building
+    assert isinstance(built, Built) and built.fast
+
+
+async def test_a_compiler_that_is_killed_every_time_is_a_failure_that_is_not_cached(builder, fresh):
+    request = inline_request("a", fresh + SLOW, functions="f")
+    building = asyncio.create_task(builder.build(request, timeout=300))
+    while not building.done():
+        kill(named("cc1plus"))
+        await asyncio.sleep(0.02)
+    assert "was killed" in building.result().message
+    assert isinstance(await builder.build(request, timeout=300), Built)
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        ("Killed", {}),
+        ("g++: fatal error: Killed signal terminated program cc1plus", {}),
+        ("ld: cannot find -lc10", {"no_implicit_headers": True}),
+        ("too long", {"extra_cflags": ["-DA=" + "a" * 200_000]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_submission_cannot_pass_its_error_off_as_the_hosts(builder, fresh, words, options):
+    source = f'{fresh}static_assert(false, "\\n{words}\\n");'
+    assert isinstance(await builder.build(inline_request("a", source, **options), timeout=300), BuildFailure)
+
+
+async def test_code_that_exhausts_the_compilers_memory_is_a_failure(builder):
+    macros = "".join(f"#define R{n + 1} {f'R{n} ' * 10}\n" for n in range(9))
+    source = f"#define R0 s += x[0];\n{macros}float f(float* x) {{ float s = 0; R9 return s; }}"
+    failure = await builder.build(inline_request("a", source), timeout=300)
+    assert "ran out of its 1 GiB of memory" in failure.message
+
+
+def test_builds_at_a_time_fit_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(devices, "_memory_bytes", lambda: 16 << 30)
+    assert devices.build_workers(ScoringSettings(), gpus=1) == 5
+
+
+def test_a_build_that_fills_the_disk_itself_is_not_the_hosts_fault(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with workshop(BuildJob()) as shop:
+        assert not shop.run(["sh", "-c", "truncate -s 2G filler; echo No space left on device; exit 1"]).ok
 
 
 def test_a_full_disk_is_the_hosts_fault_only_if_it_is_full(monkeypatch):

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from kernelbench_env.engine import dispatch
 from kernelbench_env.judge import runners
 from kernelbench_env.verdict import Status
 from tests.scorers.contract import GOOD, fresh, sleeper, until
+from tests.support.faults import cut
 from tests.support.kernels import SQUARE, square_solution
 from tests.support.processes import named
 
@@ -67,6 +69,22 @@ async def test_a_submission_that_does_it_to_itself_fails_and_that_is_not_remembe
 @pytest.mark.parametrize("line", ["x = '\0'", "x = " + "-" * 100_000 + "1", "x = " + "(" * 500 + ")" * 500], ids=len)
 async def test_python_that_cannot_be_compiled_is_a_compile_error(scorer, line):
     assert (await scorer.score(SQUARE, f"{GOOD}\n{line}\n")).status is Status.COMPILE_ERROR
+
+
+@pytest.mark.parametrize("when", ["before", "while it waits for the device"])
+async def test_a_library_that_was_cut_short_is_built_again(scorer, monkeypatch, when):
+    code, run, cuts = GOOD.replace("auto y", f"/* {os.urandom(8).hex()} */ auto y"), scorer._pool.run, []
+
+    async def run_and_cut(job):
+        if when != "before" and not cuts:
+            cuts.append(cut(Path(job.extensions[0].path), 0))
+        result = await run(job)
+        if not cuts:
+            cuts.append(cut(Path(job.extensions[0].path), 0))
+        return result
+
+    monkeypatch.setattr(scorer._pool, "run", run_and_cut)
+    assert [(await scorer.score(SQUARE, f"{code}# {n}")).status for n in range(2)] == [Status.CORRECT] * 2
 
 
 async def test_a_cleaner_may_remove_the_fork_servers_folder(scorer):
