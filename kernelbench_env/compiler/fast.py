@@ -177,8 +177,10 @@ class FastBuild:
         self._shop.write(source, text + "\n")
         command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.others]
         command += ["-include", str(header), "-fmax-errors=8", action, source, "-o", output]
-        is_light = weight == "light" and not any(TORCH_HEADER.match(match["header"]) for match in includes(text))
-        result = self._shop.run(command, LIGHT_BYTES if is_light else FAST_BYTES)
+        # The submission's macros can keep g++ from using the precompiled header, and its includes can add to that.
+        heavy = weight == "full" or any(re.match(r"-[DU](?!__CUDA_NO_)", flag) for flag in options.others)
+        heavy = heavy or any(TORCH_HEADER.match(match["header"]) for match in includes(text))
+        result = self._shop.run(command, FAST_BYTES if heavy else LIGHT_BYTES)
         if result.ok and action == "-c":
             self._objects.append(output)
         return () if result.ok else diagnostics.parse(result.output, self._plan.files)

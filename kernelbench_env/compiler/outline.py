@@ -8,6 +8,8 @@ from functools import cached_property
 from kernelbench_env.compiler.cpp_text import NotUnderstood, closing, words
 
 ATTRIBUTE = re.compile(r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__|__attribute__|__align__|alignas)\s*(?=\()")
+_ATTRIBUTE_OR_PARENTHESIS = re.compile(rf"{ATTRIBUTE.pattern}|(?=\()")
+_TEMPLATE = re.compile(r"\s*template\s*(?=<)")
 _SCOPE = re.compile(r'\s*(?:(?:inline\s+)?namespace\b[\w:\s]*|extern\s*"\s*"\s*)')
 _PAIRS = {")": "(", "]": "[", "}": "{"}
 
@@ -39,16 +41,13 @@ class Item:
     @cached_property
     def signature(self) -> str:
         """The head without template parameters, attributes and whatever is between parentheses."""
-        head = self.head.strip()
-        while template := re.match(r"template\s*(?=<)", head):
-            head = head[closing(head, template.end()) :].lstrip()
-        while attribute := ATTRIBUTE.search(head):
-            head = head[: attribute.start()] + " " + head[closing(head, attribute.end()) :]
-        parts, done = [], 0
-        while (opening := head.find("(", done)) >= 0:
-            parts.append(head[done:opening])
-            done = closing(head, opening)
-        return re.sub(r"\boperator\s*[^\w\s(]+", "operator", "()".join([*parts, head[done:]])).strip()
+        head, parts, done = self.head, [], 0
+        while template := _TEMPLATE.match(head, done):
+            done = closing(head, template.end())
+        while opening := _ATTRIBUTE_OR_PARENTHESIS.search(head, done):
+            parts += [head[done : opening.start()], " " if opening[0] else "()"]
+            done = closing(head, opening.end())
+        return re.sub(r"\boperator\s*[^\w\s(]+", "operator", "".join([*parts, head[done:]])).strip()
 
     @cached_property
     def function(self) -> str | None:
@@ -82,7 +81,7 @@ def check_balance(code: str) -> None:
 
 def outline(code: str, offset: int = 0) -> Iterator[Item]:
     """The items of balanced code. Namespaces are entered, and their own braces belong to no item."""
-    start, body, depth = 0, None, 0
+    start, body, depth, is_type = 0, None, 0, False
     for match in re.finditer(r"[(){};]", code):
         symbol = match[0]
         if symbol == "{" and depth == 0 and body is None:
@@ -96,9 +95,10 @@ def outline(code: str, offset: int = 0) -> Iterator[Item]:
             start = match.end()
             continue
         depth += (symbol in "({") - (symbol in ")}")
-        if depth == 0 and symbol in ";}":
+        if depth == 0 and (symbol == ";" or (symbol == "}" and not is_type)):
             item = Item(offset + start, code[start : match.end()], body)
-            if symbol == ";" or item.function:
+            is_type = symbol == "}" and not item.function  # or an initialiser: either goes on to a semicolon
+            if not is_type:
                 yield item
                 start, body = match.end(), None
     if code[start:].strip():

@@ -179,8 +179,10 @@ def _declaration(kernel: Item, text: str, full: str) -> list[Edit]:
     if re.match(r"\s*template\b(?!\s*<)", kernel.head):  # an explicit instantiation
         return [_removal(kernel.start, kernel.end, text, full)]
     edits = _blanked(kernel, r"\b(?:__global__|static|inline|__inline__|__forceinline__|__grid_constant__)\b")
-    for attribute in ATTRIBUTE.finditer(kernel.head):
-        edits.append((kernel.start + attribute.start(), kernel.start + closing(kernel.head, attribute.end()), " "))
+    head, done = kernel.head, 0
+    while attribute := ATTRIBUTE.search(head, done):
+        done = closing(head, attribute.end())
+        edits.append((kernel.start + attribute.start(), kernel.start + done, " "))
     if kernel.body is not None:
         edits.append(_removal(kernel.start + kernel.body, kernel.end, text, full, ";"))
     return edits
@@ -206,20 +208,26 @@ def _without_includes(text: str, headers: re.Pattern[str]) -> str:
 def _with_plain_launches(host: str, kernels: frozenset[str]) -> str:
     code = masked(host)
     edits: list[Edit] = []
+    done = 0
     for name in re.finditer(r"(?<![\w:])(?:::)?(?:\w+::)*+(\w+)[\s\\]*", code):
         if name[1] not in kernels:
             continue
+        if name.start() < done:
+            raise NotUnderstood("a kernel is named inside a launch")
         after = name.end()
         if code.startswith("<", after) and not code.startswith("<<<", after):
             after = closing(code, after)
         rest = re.compile(r"[\s\\]*(?:<<<(?P<configuration>[^;]*?)>>>(?=[\s\\]*\()|(?P<call>\())?").match(code, after)
         assert rest is not None
+        done = rest.end()
         if rest["configuration"] is not None:
             configuration = host[rest.start("configuration") : rest.end("configuration")]
             callee = host[name.start() : rest.start("configuration") - len("<<<")]
             edits.append(
                 (name.start(), rest.end(), f"__cudaPushCallConfiguration({configuration}) ? (void)0 : {callee}")
             )
+        elif code.startswith("<<<", done):
+            raise NotUnderstood("an unfinished launch")
         elif rest["call"] and not re.search(r"\bvoid\s*$", code[max(name.start() - 400, 0) : name.start()]):
             raise NotUnderstood("a kernel is called without a launch configuration")
     if len(edits) != len(re.findall(r"<\s*<\s*<", code)):

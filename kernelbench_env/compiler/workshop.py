@@ -25,7 +25,7 @@ MAX_OUTPUT_BYTES = 1 << 20
 MIN_FREE_BYTES = 64 << 20
 # For each process. They are the same on every host, as verdicts should be, and a small host runs fewer builds at once.
 # Torch's own headers take g++ 0.3 GiB in their light form and 1.5 GiB whole, and take nvcc 4.2 GiB.
-LIGHT_BYTES, FAST_BYTES, STOCK_BYTES = 1 << 30, 3 << 30, 8 << 30
+LIGHT_BYTES, FAST_BYTES, STOCK_BYTES = 3 << 29, 3 << 30, 8 << 30
 # Importing torch would start a thread for each core, whose reserved memory counts against the limit.
 _VARIABLES = {"LC_ALL": "C", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _POLL_SECONDS = 0.05
@@ -173,7 +173,7 @@ class Workshop:
             self._check_host(process.returncode, output)
             if _NO_MEMORY.search(output):
                 raise OutOfMemory(
-                    f"The compiler ran out of its {memory_bytes >> 30} GiB of memory. "
+                    f"The compiler ran out of its {memory_bytes / 2**30:g} GiB of memory. "
                     "Expand less code through macros, templates and unrolling."
                 )
         return CommandResult(process.returncode == 0, output)

@@ -108,7 +108,7 @@ async def test_code_that_exhausts_the_compilers_memory_is_a_failure(builder):
     macros = "".join(f"#define R{n + 1} {f'R{n} ' * 10}\n" for n in range(9))
     source = f"#define R0 s += x[0];\n{macros}float f(float* x) {{ float s = 0; R9 return s; }}"
     failure = await builder.build(inline_request("a", source), timeout=300)
-    assert "ran out of its 1 GiB of memory" in failure.message
+    assert "ran out of its 1.5 GiB of memory" in failure.message
 
 
 def test_builds_at_a_time_fit_the_hosts_memory(monkeypatch):
