@@ -68,10 +68,7 @@ def has_steady_infinities(reference: Reference, case: Case) -> bool:
         return False
     probes: list[Probe] = [probe for probe, _ in _probes(reference) if probe is not _jittered]
     probes.append(functools.partial(_jittered, by=TF32_JITTER))
-    for probe in probes:
-        if INFINITE in map(distance, _rerun(reference, case, probe), case.expected):
-            return False
-    return True
+    return all(INFINITE not in map(distance, _rerun(reference, case, probe), case.expected) for probe in probes)
 
 
 def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor, noisy: bool) -> bool:
