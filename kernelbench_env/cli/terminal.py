@@ -83,6 +83,7 @@ def verdict_table(heading: str, rows: Iterable[tuple[str, Verdict, float | None]
         Column(heading, overflow="fold"),
         Column("status", no_wrap=True),
         Column("speedup", justify="right", no_wrap=True),
+        Column("own\nspeedup", justify="right", no_wrap=True),
         Column("reward", justify="right", no_wrap=True),
         Column("feedback", overflow="fold"),
     )
@@ -93,7 +94,7 @@ def verdict_table(heading: str, rows: Iterable[tuple[str, Verdict, float | None]
         table.add_row(
             Text(printable(label)),
             Text(verdict.status, STATUS_STYLES.get(verdict.status, "")),
-            "" if verdict.speedup is None else f"{figure(verdict.speedup)}x",
+            *("" if speedup is None else f"{figure(speedup)}x" for speedup in (verdict.speedup, verdict.own_speedup)),
             "" if reward is None else f"{reward:.3f}",
             Text(printable(feedback)),
         )

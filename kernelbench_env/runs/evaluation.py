@@ -18,7 +18,6 @@ from kernelbench_env.verdict import Status, Verdict
 Key = TypeVar("Key", bound=Hashable)
 
 _RESAMPLES = 2000
-_GEOMEAN = "geomean_speedup"
 
 
 def fast_p(samples: Iterable[Sample], p: float) -> float | None:
@@ -39,8 +38,9 @@ def of_whole_rollouts(samples: Sequence[Sample], episodes: int) -> list[Sample]:
 
 
 def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
-    """By name: `compile_rate`, `correctness`, `fast_P`, `geomean_speedup`, `mean_reward`, `cut_off`, `pass@K` and,
-    where episodes have several turns, `best_of_turns/...`. A figure with nothing to average is absent.
+    """By name: `compile_rate`, `correctness`, `fast_P`, `geomean_speedup`, `geomean_own_speedup`, `mean_own_share`,
+    `mean_reward`, `cut_off`, `pass@K` and, where episodes have several turns, `best_of_turns/...`. A figure with
+    nothing to average is absent.
     """
     scored = _scored(samples)
     several_turns = len({sample.turn for sample in scored}) > 1
@@ -53,7 +53,7 @@ def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
     names = dict.fromkeys(name for problem in sorted(problems, key=len, reverse=True) for name in problem)
     columns = {name: [problem.get(name, []) for problem in problems] for name in names}
     return {
-        name: _estimate(column, draws, math.exp if name.endswith(_GEOMEAN) else float)
+        name: _estimate(column, draws, math.exp if "geomean_" in name else float)
         for name, column in columns.items()
         if any(column)
     }
@@ -109,12 +109,13 @@ def _compiled(verdict: Verdict) -> bool:
     return verdict.status not in (Status.NO_CODE, Status.COMPILE_ERROR)
 
 
-def _of_speedups(speedups: Sequence[float]) -> dict[str, list[float]]:
-    """A speedup of 0 stands for a failure."""
+def _of_speedups(speedups: Sequence[float], own: Sequence[float]) -> dict[str, list[float]]:
+    """A speedup of 0 stands for a failure, or an own speedup that was not measured."""
     return {
         "correctness": [speedup > 0 for speedup in speedups],
         **{f"fast_{p}": [speedup > p for speedup in speedups] for p in FAST_P},
-        _GEOMEAN: [math.log(speedup) for speedup in speedups if speedup > 0],
+        "geomean_speedup": [math.log(speedup) for speedup in speedups if speedup > 0],
+        "geomean_own_speedup": [math.log(speedup) for speedup in own if speedup > 0],
     }
 
 
@@ -122,14 +123,17 @@ def _observations(samples: Sequence[Sample], several_turns: bool) -> dict[str, l
     """What one problem adds to each mean."""
     episodes = _split(samples, lambda sample: (sample.rollout, sample.episode)).values()
     best = [max(sample.verdict.speedup or 0 for sample in episode) for episode in episodes]
+    best_own = [max(sample.verdict.own_speedup or 0 for sample in episode) for episode in episodes]
+    verdicts = [sample.verdict for sample in samples]
     correct = sum(speedup > 0 for speedup in best)
     return {
-        "compile_rate": [_compiled(sample.verdict) for sample in samples],
-        **_of_speedups([sample.verdict.speedup or 0 for sample in samples]),
+        "compile_rate": [_compiled(verdict) for verdict in verdicts],
+        **_of_speedups([v.speedup or 0 for v in verdicts], [v.own_speedup or 0 for v in verdicts]),
+        "mean_own_share": [verdict.own_share for verdict in verdicts if verdict.own_share is not None],
         "mean_reward": [sample.reward for sample in samples if sample.reward is not None],
         "cut_off": [sample.cut_off for sample in samples],
         **{f"pass@{k}": [pass_at_k(len(best), correct, k)] for k in (2**n for n in range(len(best).bit_length()))},
-        **{f"best_of_turns/{name}": values for name, values in _of_speedups(best).items() if several_turns},
+        **{f"best_of_turns/{name}": values for name, values in _of_speedups(best, best_own).items() if several_turns},
     }
 
 

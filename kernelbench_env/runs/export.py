@@ -3,8 +3,10 @@
 No column is ever null, since `datasets` takes a column's type from the first lines of a file.
 """
 
+import functools
 import hashlib
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,10 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelbench_env.errors import KernelBenchEnvError
+from kernelbench_env.problems import DEFAULT_DATASET, load_problems
 from kernelbench_env.resources import replacing, writing
 from kernelbench_env.runs.records import Message, Outcome, Sample
-from kernelbench_env.runs.state import read_records
+from kernelbench_env.runs.standalone import standing_alone
+from kernelbench_env.runs.state import load_state, read_records
 from kernelbench_env.submission import extract_code, strip_reasoning
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,38 +32,77 @@ class Criteria:
     min_speedup: float = 0.0
     held_out: bool = False
     reasoning: bool = True
+    min_own_speedup: float | None = None
 
     def covers(self, sample: Sample) -> bool:
         return sample.reward is not None and (self.held_out or sample.phase == "train")
 
     def teaches(self, sample: Sample) -> bool:
-        return self.covers(sample) and not sample.cut_off and (sample.verdict.speedup or 0) > self.min_speedup
+        fast = (sample.verdict.speedup or 0) > self.min_speedup
+        own = self.min_own_speedup is None or (sample.verdict.own_speedup or 0) > self.min_own_speedup
+        return self.covers(sample) and not sample.cut_off and fast and own
 
-    def reply(self, sample: Sample) -> list[Message]:
-        text = sample.text if self.reasoning else strip_reasoning(sample.text).strip()
-        return [{"role": "assistant", "content": text}]
+    def reply(self, text: str) -> list[Message]:
+        return [{"role": "assistant", "content": text if self.reasoning else strip_reasoning(text).strip()}]
 
 
-def export_sft(run_dir: Path, path: Path, criteria: Criteria) -> int:
+class Completer:
+    """Makes a run's correct answers stand alone, and remembers the samples that needed it."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self.completed: set[tuple[str, int, int]] = set()
+        self.dependent: set[tuple[str, int, int]] = set()
+
+    def text(self, sample: Sample) -> str | None:
+        """The completion, with what its code took from the problem written into it. None if that cannot be done."""
+        code = (extract_code(sample.text) or "").strip()
+        whole = standing_alone(code, lambda: self._sources.get(sample.problem_digest))
+        if whole == code:
+            return sample.text
+        name = (sample.rollout, sample.turn, sample.episode)
+        if whole is not None:
+            text = whole.join(sample.text.rsplit(code, 1))
+            if (extract_code(text) or "").strip() == whole.strip():
+                self.completed.add(name)
+                return text
+        self.dependent.add(name)
+        return None
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        """By digest, so that a problem which has changed since the run is not taken for the one that was graded."""
+        try:
+            settings = load_state(self._run_dir).settings
+            problems = load_problems(settings.get("problems", ""), settings.get("dataset", DEFAULT_DATASET))
+        except KernelBenchEnvError as error:
+            logger.warning("The run's problems cannot be read, so no answer is completed from them: %s", error)
+            return {}
+        return {problem.digest: problem.source for problem in problems}
+
+
+def export_sft(run_dir: Path, path: Path, criteria: Criteria, completer: Completer) -> int:
     """Each correct completion once. The prompt is its own column, so that earlier, failed turns are not learned."""
+    measured = all(sample.verdict.own_speedup for sample in _samples(run_dir) if criteria.teaches(sample))
     rows = (
         {
             "prompt": sample.messages,
-            "completion": criteria.reply(sample),
+            "completion": criteria.reply(text),
             "problem": sample.problem,
             "turn": sample.turn,
             "speedup": sample.verdict.speedup,
             "reward": sample.reward,
+            **sample.verdict.model_dump(include={"own_speedup", "own_share"} if measured else set()),
         }
         for sample in _samples(run_dir)
-        if criteria.teaches(sample)
+        if criteria.teaches(sample) and (text := completer.text(sample)) is not None
     )
     return _write_rows(path, _distinct(rows, "prompt", "completion"))
 
 
-def export_preferences(run_dir: Path, path: Path, criteria: Criteria) -> int:
+def export_preferences(run_dir: Path, path: Path, criteria: Criteria, completer: Completer) -> int:
     """The best and the worst completion of each prompt in a rollout, unless only timing noise tells them apart."""
-    wanted = _pairs(run_dir, criteria)
+    wanted = _pairs(run_dir, criteria, completer)
 
     def rows() -> Iterator[dict[str, Any]]:
         halves: dict[int, Sample] = {}
@@ -68,8 +114,8 @@ def export_preferences(run_dir: Path, path: Path, criteria: Criteria) -> int:
                 chosen, rejected = (halves.pop(half) for half in pair)
                 yield {
                     "prompt": chosen.messages,
-                    "chosen": criteria.reply(chosen),
-                    "rejected": criteria.reply(rejected),
+                    "chosen": criteria.reply(completer.text(chosen) or chosen.text),
+                    "rejected": criteria.reply(rejected.text),
                     "problem": chosen.problem,
                     "chosen_reward": chosen.reward,
                     "rejected_reward": rejected.reward,
@@ -80,7 +126,7 @@ def export_preferences(run_dir: Path, path: Path, criteria: Criteria) -> int:
     return _write_rows(path, _distinct(differing, "prompt", "chosen", "rejected"))
 
 
-def export_kernels(run_dir: Path, folder: Path) -> int:
+def export_kernels(run_dir: Path, folder: Path, completer: Completer) -> int:
     """Each episode's last turn. Failures are written too: leaving them out would flatter the evaluation."""
     numbers: dict[tuple[str, int], int] = {}
     episodes: Counter[str] = Counter()
@@ -93,8 +139,11 @@ def export_kernels(run_dir: Path, folder: Path) -> int:
             episodes[sample.problem] += 1
         # An episode's turns are recorded in order, so each replaces the one before.
         path = folder / f"level_{name[1]}_problem_{name[2]}_sample_{numbers[episode]}_kernel.py"
+        text = completer.text(sample) if sample.verdict.speedup else None
         with writing(path):
-            path.write_text(extract_code(sample.text) or "# The completion holds no ModelNew.\n", encoding="utf-8")
+            path.write_text(
+                extract_code(text or sample.text) or "# The completion holds no ModelNew.\n", encoding="utf-8"
+            )
     return len(numbers)
 
 
@@ -102,7 +151,7 @@ def _samples(run_dir: Path) -> Iterator[Sample]:
     return (sample for sample, _ in read_records(run_dir / "samples.jsonl", Sample))
 
 
-def _pairs(run_dir: Path, criteria: Criteria) -> dict[int, tuple[int, int]]:
+def _pairs(run_dir: Path, criteria: Criteria, completer: Completer) -> dict[int, tuple[int, int]]:
     """The positions of (chosen, rejected), under each of the two. After turn 1, few siblings share a prompt."""
     tied = {
         (outcome.rollout, outcome.turn, episode): reward
@@ -116,7 +165,7 @@ def _pairs(run_dir: Path, criteria: Criteria) -> dict[int, tuple[int, int]]:
         if (reward := tied.get(name, sample.reward)) is None or not criteria.covers(sample):
             continue
         key, entry = _digest(sample.rollout, sample.messages), (reward, number)
-        if criteria.teaches(sample):
+        if criteria.teaches(sample) and completer.text(sample) is not None:
             best[key] = max(best.get(key, entry), entry)
         # Until its group's speeds are tied, a correct kernel may be behind by noise alone.
         if name in tied or sample.verdict.speedup is None:

@@ -9,6 +9,19 @@ from kernelbench_env.verdict import Status
 FAST_P = (0, 1, 1.2, 2)
 
 
+class _Mean:
+    total = 0.0
+    count = 0
+
+    def add(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+
+    @property
+    def value(self) -> float:
+        return self.total / self.count
+
+
 class Tally:
     def __init__(self) -> None:
         self.statuses: Counter[Status] = Counter()
@@ -16,13 +29,21 @@ class Tally:
         self.kept = 0
         self._signals: Counter[bool] = Counter()
         self._faster_than: Counter[float] = Counter()
+        self._speedups, self._own_speedups, self._own_shares = _Mean(), _Mean(), _Mean()
         self._reward = 0.0
         self._cut_off = 0
         self._tokens = 0
 
     def add_sample(self, sample: Sample) -> None:
-        self.statuses[sample.verdict.status] += 1
-        self._faster_than.update(p for p in FAST_P if (sample.verdict.speedup or 0) > p)
+        verdict = sample.verdict
+        self.statuses[verdict.status] += 1
+        if verdict.speedup:
+            self._faster_than.update(p for p in FAST_P if verdict.speedup > p)
+            self._speedups.add(math.log(verdict.speedup))
+        if verdict.own_speedup:
+            self._own_speedups.add(math.log(verdict.own_speedup))
+        if verdict.own_share is not None:
+            self._own_shares.add(verdict.own_share)
         self._reward += sample.reward or 0
         self._cut_off += sample.cut_off
         self._tokens += sample.completion_tokens
@@ -43,6 +64,11 @@ class Tally:
             metrics["mean_reward"] = self._reward / scored
             metrics["correctness"] = self.statuses[Status.CORRECT] / scored
             metrics |= {f"fast_{p}": self._faster_than[p] / scored for p in FAST_P}
+        for name, logarithms in (("geomean_speedup", self._speedups), ("geomean_own_speedup", self._own_speedups)):
+            if logarithms.count:
+                metrics[name] = math.exp(logarithms.value)
+        if self._own_shares.count:
+            metrics["mean_own_share"] = self._own_shares.value
         if total:
             metrics["cut_off"] = self._cut_off / total
             metrics["completion_tokens"] = self._tokens / total

@@ -113,6 +113,8 @@ class Monitor:
         parts = [f"{n} {status}" for status, n in Counter(sample.verdict.status for sample in samples).most_common()]
         if best := max((sample.verdict.speedup or 0 for sample in samples), default=0):
             parts.append(f"best {figure(best)}x")
+        if best_own := max((sample.verdict.own_speedup or 0 for sample in samples), default=0):
+            parts.append(f"best own {figure(best_own)}x")
         if outcome.dropped:
             parts.append(f"dropped ({outcome.dropped})")
         turn = f", turn {outcome.turn}" if samples and self._config.env.max_turns > 1 else ""
@@ -169,10 +171,11 @@ def _excerpt(sample: Sample) -> str:
 def _table(samples: Sequence[Sample]) -> Any:
     import wandb
 
+    shown = ("speedup", "own_speedup", "own_share", "feedback")
     return wandb.Table(
-        columns=["problem", "status", "reward", "speedup", "feedback", "completion"],
+        columns=["problem", "status", "reward", *shown, "completion"],
         data=[
-            [s.problem, s.verdict.status.value, s.reward, s.verdict.speedup, s.verdict.feedback, s.text]
+            [s.problem, s.verdict.status.value, s.reward, *(getattr(s.verdict, name) for name in shown), s.text]
             for s in samples
         ],
     )

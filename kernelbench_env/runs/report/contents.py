@@ -16,7 +16,7 @@ from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.verdict import Status, Verdict
 
 _PLACE_COLUMNS = ("number", "problem", "phase", "step", "episode", "turn", "tokens")
-_RESULT_COLUMNS = ("status", "speedup", "reward", "suspicion", "chunk")
+_RESULT_COLUMNS = ("status", "speedup", "own_speedup", "reward", "suspicion", "chunk")
 _CONDITIONS = ("device", "protocol", "precision", "baseline", "reward", "max_turns")
 
 
@@ -115,7 +115,7 @@ def _rows(samples: Sequence[Sample], suspicions: Mapping[int, str], chunk_of: Ma
     for number, sample in enumerate(samples, start=1):
         episode = episodes.setdefault((sample.rollout, sample.episode), len(episodes))
         place = (number, sample.problem, sample.phase, sample.step, episode, sample.turn, sample.completion_tokens)
-        result = (sample.verdict.status, sample.verdict.speedup, sample.reward)
+        result = (sample.verdict.status, sample.verdict.speedup, sample.verdict.own_speedup, sample.reward)
         rows.append((*place, *result, suspicions.get(number), chunk_of.get(number)))
     return rows
 
@@ -144,6 +144,7 @@ def suspicion(verdict: Verdict) -> str | None:
 _TIMELINE_POINTS = 60
 _LEAST_PER_POINT = 16
 _CURVE = [step / 20 for step in range(41)] + [step / 5 for step in range(11, 21)]
+_TALLIED = ("samples", "mean_reward", "correctness", "fast_1", "geomean_speedup", "geomean_own_speedup")
 _OCTAVES = 4
 _BINS_PER_OCTAVE = 4
 
@@ -175,9 +176,10 @@ def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
         tally.add_sample(sample)
     metrics = tally.sample_metrics()
     return {
-        **{name: metrics.get(name) for name in ("samples", "mean_reward", "correctness", "fast_1")},
+        **{name: metrics.get(name) for name in _TALLIED},
         "unscored": tally.statuses[Status.UNSCORED],
         "best_speedup": max((sample.verdict.speedup for sample in samples if sample.verdict.speedup), default=None),
+        "best_own_speedup": max(filter(None, (sample.verdict.own_speedup for sample in samples)), default=None),
         "statuses": dict(tally.statuses.most_common()),
     }
 

@@ -60,10 +60,12 @@ class Texts:
         prose = "[the code]".join(sample.text.rsplit(code, 1)) if code else sample.text
         return {
             **verdict.model_dump(include={"feedback", "kernel_ms", "reference_ms", "limit_ms", "uncertainty"}),
+            **verdict.model_dump(include={"own_share", "device_speedup"}),
             **sample.model_dump(include={"rollout", "episode", "cut_off"}),
             "code": _start_of(code),
             "text": "" if sample.text.strip() == code.strip() else _ends_of(prose, self._prose_chars),
             "hotspots": [(hotspot.name, hotspot.share) for hotspot in verdict.hotspots],
+            "left_to_torch": [(hotspot.name, hotspot.share) for hotspot in verdict.left_to_torch],
             "stages": list(verdict.stage_seconds.items()),
         }
 

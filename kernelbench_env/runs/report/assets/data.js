@@ -22,6 +22,8 @@ const phases = ["train", "eval"].filter((phase) => runs.some((run) => run.summar
 const phase = () => (phases.includes(route().phase) ? route().phase : "all");
 const summary = (run) => run.summaries[phase()];
 const allSamples = runs.flatMap((run) => run.samples);
+// Own speed is not measured under KernelBench's protocol, nor was it by the first release.
+const hasOwn = allSamples.some((sample) => sample.own_speedup != null);
 const chosenSamples = (chosen = phase()) => allSamples.filter((sample) => chosen === "all" || sample.phase === chosen);
 const problemOf = (id) => runs.find((run) => run.problems.has(id))?.problems.get(id);
 const details = async (sample) => (sample.chunk == null ? null : (await unpack(`chunk-${sample.chunk}`))[sample.number]);

@@ -23,6 +23,7 @@ function problemsPage() {
     ...(comparing ? [{ name: "B − A, points", value: change, show: signed }] : perRun("fast_1", "fast_1", percent)),
     ...perRun("Mean reward", "mean_reward", decimal),
     ...perRun("Best speedup", "best_speedup", times),
+    ...(hasOwn ? perRun("Best own speedup", "best_own_speedup", times) : []),
   ];
   if (!comparing) {
     const mix = (_, id) => statusMix(value(runs[0], "statuses")(id) ?? {});
@@ -43,6 +44,7 @@ function sampleTable(samples, { withProblem = true, withReason = false } = {}) {
     field("Status", "status", { text: true, show: pill }),
     withReason && field("Why it is listed", "suspicion", { text: true }),
     field("Speedup", "speedup", { show: times }),
+    hasOwn && field("Own speedup", "own_speedup", { show: times }),
     field("Reward", "reward", { show: decimal }),
     field("Turn", "turn"),
     field("Step", "step"),

@@ -33,6 +33,7 @@ function headline() {
     figure("Correct", "correctness", percent, () => "on every checked call"),
     figure("fast_1", "fast_1", percent, () => "correct and faster"),
     figure("Mean speedup", "geomean_speedup", times, () => "geometric, when correct"),
+    hasOwn && figure("Mean own speedup", "geomean_own_speedup", times, (all) => `own share ${all.map((one) => percent(one.mean_own_share)).join(" vs ")}`),
     figure("Best speedup", "best_speedup", times, () => "of any one sample"),
   );
 }

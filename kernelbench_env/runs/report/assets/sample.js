@@ -11,6 +11,8 @@ function sampleFigures(sample, detail) {
   const figures = [
     ["Reward", decimal, sample.reward],
     ["Speedup", times, sample.speedup, detail?.uncertainty != null && `± ${percent(detail.uncertainty)}`],
+    ["Own speedup", times, sample.own_speedup, detail?.own_share != null && `own share ${percent(detail.own_share)}`],
+    ["Device speedup", times, detail?.device_speedup, "by any kernels"],
     ["Kernel", milliseconds, detail?.kernel_ms],
     ["Reference", milliseconds, detail?.reference_ms],
     ["Hardware limit", milliseconds, detail?.limit_ms],
@@ -26,6 +28,7 @@ async function sampleBody(sample, detail, previous) {
     barList(entries.map(([label, value]) => ({ label, bars: [{ value, color: sample.run.color, text: format(value) }] })));
   const costs = [
     detail.hotspots.length > 0 && card("Costliest steps", null, bars(detail.hotspots, percent)),
+    detail.left_to_torch.length > 0 && card("Left to torch", "Share of the reference's time", bars(detail.left_to_torch, percent)),
     detail.stages.length > 0 && card("Time to score", null, bars(detail.stages, seconds)),
   ];
   return [
