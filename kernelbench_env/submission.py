@@ -12,10 +12,11 @@ SUBMISSION_FILE = "submission.py"  # what a runner calls the code
 
 _REASONING_NAME = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
 _REASONING_TAG = re.compile(
+    r"(?=[<\[◁])(?:"  # which spares trying each tag at each letter
     rf"(?P<open><{_REASONING_NAME}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel>thought"
     r"|<\|channel\|>analysis)"
     rf"|</{_REASONING_NAME}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<channel\|>"
-    r"|<\|channel\|>final<\|message\|>",
+    r"|<\|channel\|>final<\|message\|>)",
     re.IGNORECASE,
 )
 _COMMENT_START = re.compile(r"^\s*(?:#|//)|\s(?:#|//)\s")
@@ -191,8 +192,10 @@ def _prose_starts(code: str) -> Iterator[int]:
 
 def _is_plain_python(text: str) -> bool:
     """Whether the text is a source file, in which any tags and fences are parts of strings and comments."""
-    if next(_prose_starts(text), None) is not None:
-        return False
+    first_line = text.lstrip("\n").partition("\n")[0]  # usually enough, and long reasoning is slow to read
+    for part in (text,) if _ends_in_string(first_line) else (first_line, text):
+        if next(_prose_starts(part), None) is not None:
+            return False
     blanked = _blank(text)
     marked_up = any(pattern.search(blanked) for pattern in (_REASONING_TAG, _FENCE, _END_OF_TURN))
     return not marked_up and _unindent(text) == text
@@ -263,6 +266,8 @@ def _free_names(code: str) -> set[str]:
 def _with_missing_parts(blocks: list[_Block], chosen: int) -> str:
     """The chosen block, joined with the others that define what it uses, such as a kernel shown on its own."""
     parts = {chosen: _code(blocks[chosen])}
+    if not any(block.opened and block.closed for index, block in enumerate(blocks) if index != chosen):
+        return parts[chosen]
     missing = _free_names(parts[chosen])
     defined = _names(_BOUND_AT_TOP, _blank(parts[chosen]))
     for index in (*reversed(range(chosen)), *range(chosen + 1, len(blocks))):
