@@ -20,10 +20,10 @@ Key = TypeVar("Key", bound=Hashable)
 _RESAMPLES = 2000
 
 
-def fast_p(samples: Iterable[Sample], p: float) -> float | None:
-    """The share that is correct with a speedup strictly above p, as in KernelBench. None if none was scored."""
-    speedups = [sample.verdict.speedup or 0 for sample in _scored(samples)]
-    return sum(speedup > p for speedup in speedups) / len(speedups) if speedups else None
+def fast_p(samples: Iterable[Sample], thresholds: Iterable[float]) -> dict[float, float]:
+    """By p, the share that is correct with a speedup strictly above it, as in KernelBench. Empty if none was scored."""
+    speedups = np.array([sample.verdict.speedup or 0 for sample in _scored(samples)])
+    return {p: float(np.mean(speedups > p)) for p in thresholds if speedups.size}
 
 
 def pass_at_k(attempts: int, correct: int, k: int) -> float:

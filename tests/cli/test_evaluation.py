@@ -72,7 +72,7 @@ def test_fast_p_is_strictly_above_p_and_a_share_of_all_problems(p, faster):
     """KernelBench's definition, for its one sample per problem."""
     results = [0.5, 1, 1.2, 2, "wrong", "compile_error"]
     run = [sample for number, result in enumerate(results) for sample in samples(str(number), [result])]
-    assert fast_p(run, p) == estimates(run)[f"fast_{p}"].value == faster / 6
+    assert fast_p(run, [p])[p] == estimates(run)[f"fast_{p}"].value == faster / 6
 
 
 @pytest.mark.parametrize(("correct", "k"), list(itertools.product([0, 1, 3, 6], [1, 2, 6])))

@@ -1,46 +1,13 @@
-import shutil
-
 import pytest
 
 from kernelbench_env import cli
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.report import texts, write_comparison, write_report
-from kernelbench_env.runs.report.contents import suspicion
+from kernelbench_env.runs.report.findings import failure_message, suspicion
+from tests.support.pages import column, figures, follow
 from tests.support.recorded import answer, sample, write_run
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>{{7*7}}"
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    api = pytest.importorskip("playwright.async_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    async with api.async_playwright() as playwright:
-        launched = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        yield launched
-        await launched.close()
-
-
-@pytest.fixture
-async def visit(browser):
-    """Opens a report. The test fails on any script error, and on any request for something else."""
-    page = await browser.new_page(offline=True)
-    trouble = []
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
-
-    async def open_report(path, fragment=""):
-        await page.goto("about:blank")
-        await page.goto(f"{path.as_uri()}#{fragment}")
-        await page.wait_for_selector("#tabs a")
-        return page
-
-    yield open_report
-    await page.close()
-    assert trouble == []
 
 
 @pytest.fixture
@@ -59,19 +26,6 @@ def run(tmp_path):
     )
 
 
-async def figures(page):
-    return await page.locator(".tile b").all_inner_texts()
-
-
-async def column(page, number):
-    return await page.locator(f"tbody td:nth-child({number})").all_inner_texts()
-
-
-async def follow(page, link, heading):
-    await page.get_by_role("link", name=link).first.click()
-    await page.get_by_role("heading", name=heading).wait_for()
-
-
 async def test_the_overview_leaves_unscored_samples_out_of_its_shares(visit, run):
     page = await visit(write_report(run))
     # Rewards: 0.02, 0.3 + 0.7 * 2/3, -0.5, 0.3 + 0.7 * 4/5 and 0.3 + 0.7 / 3. The cube root of 2 * 4 * 0.5 is 1.59.
@@ -80,7 +34,7 @@ async def test_the_overview_leaves_unscored_samples_out_of_its_shares(visit, run
     for expected in ("3 problems, 1 unscored", "fast_2: 20.0%", "fast_0.45: 60.0%", "build2 s", "left out 1"):
         assert expected in text
     await page.get_by_label("Phase").select_option("eval")
-    await page.get_by_text("1 problems, 0 unscored").wait_for()
+    await page.get_by_text("1 problem, 0 unscored").wait_for()
 
 
 async def test_from_a_problem_to_its_code_and_the_diff_between_turns(visit, run):
@@ -114,24 +68,59 @@ def test_matching_a_reference_that_is_at_the_limit_is_not_suspicious():
     assert "12 times" in suspicion(sample(12.0).verdict)
 
 
+@pytest.mark.parametrize(
+    ("feedback", "message"),
+    [
+        (
+            "line 9: error: 'n' was not declared; did you mean 'y'?\n  n;\nline 12: error: b",
+            "error: '…' was not declared",
+        ),
+        ('cuda.cu:7: error: identifier "tid" is undefined', "error: identifier '…' is undefined"),
+        ('  File "submission.py", line 3\n    x = (\nSyntaxError: invalid syntax', "SyntaxError: invalid syntax"),
+        ("CompilationError: at 4:8:\n  y = z\nNameError: z is unknown\nAt line 20, in f", "NameError: z is unknown"),
+        ("RuntimeError: CUDA error: 0x7f00 isn't float32\nAt line 3", "RuntimeError: CUDA error: N isn't float32"),
+        ("The output has shape (16, 8); expected (16,).", "The output has shape (N); expected (N)."),
+        ("The output differs on large inputs. Relative L2 error 1e-03.", "The output differs on large inputs."),
+        ("Stopped after 60.2 s", "Stopped after N s"),
+        ("", ""),
+    ],
+)
+def test_a_failure_is_known_by_the_sentence_that_gives_its_cause(feedback, message):
+    assert failure_message(feedback) == message
+
+
+async def test_a_trend_shows_through_the_noise(visit, tmp_path):
+    """Easy and hard problems take turns, while the share of correct samples rises evenly from 20% to 70%."""
+    correct = [round(16 * (0.2 + 0.5 * point / 59 + 0.2 * (-1) ** point)) for point in range(60)]
+    samples = [sample(2.0 if n < right else "wrong") for right in correct for n in range(16)]
+    page = await visit(write_report(write_run(tmp_path / "run", samples)))
+    chart = page.locator(".card", has_text="Correctness over time")
+    line = [-float(point.split(",")[1]) for point in (await chart.locator("polyline").get_attribute("points")).split()]
+    dots = await chart.locator("circle").evaluate_all("dots => dots.map((dot) => -dot.cy.baseVal.value)")
+    assert len(dots) == 60 and dots[0] > dots[1] < dots[2]
+    noise = dots[0] - dots[1]
+    assert line == pytest.approx([dot - noise / 2 * (-1) ** n for n, dot in enumerate(dots)], abs=noise / 4)
+
+
 async def test_recorded_text_stays_text(visit, tmp_path):
     verdict = {"feedback": HOSTILE, "stage_seconds": {HOSTILE: 1}, "hotspots": [{"name": HOSTILE, "share": 1}]}
     named = {"problem": HOSTILE, "problem_name": HOSTILE, "messages": [{"role": "user", "content": HOSTILE}]}
     samples = [sample("cheated", verdict, text=answer(HOSTILE + str(turn)), turn=turn, **named) for turn in (1, 2)]
     report = write_report(write_run(tmp_path / "<img src=x>", samples, {"prompts": HOSTILE}))
-    for view in ("overview", "problems", "samples", "suspicious", "settings", "sample&run=0&number=2"):
+    for view in ("overview", "problems", "samples", "failures", "suspicious", "settings", "sample&run=0&number=2"):
         page = await visit(report, f"view={view}")
-        assert HOSTILE in await page.text_content("main")
+        assert (HOSTILE.partition('"')[0] if view == "failures" else HOSTILE) in await page.text_content("main")
         assert await page.locator("img, main script").count() == 0
         assert await page.title() == "<img src=x> · kernelbench-env"
 
 
 async def test_two_runs_are_compared(visit, run, tmp_path):
-    other = write_run(tmp_path / "other", [sample(3.0)], {"protocol": "kernelbench"})
+    other = write_run(tmp_path / "other", [sample(3.0, problem_digest="new")], {"protocol": "kernelbench"})
     page = await visit(write_comparison(run, other))
     assert (await figures(page))[4:6] == ["60.0%", "100.0%"]
     notes = " ".join(await page.locator(".note").all_inner_texts())
     assert "protocol is kernelbench" in notes and "share 1 of 3 problems" in notes
+    assert "differs from A's, starting with 1/19" in notes
     await follow(page, "Problems", "Problems")
     assert (await column(page, 7))[1] == "+50.0"
     await follow(page, "1/19", "ReLU")

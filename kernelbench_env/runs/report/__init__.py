@@ -15,7 +15,7 @@ __all__ = ["write_comparison", "write_report"]
 
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("dom", "route", "charts", "table", "code", "data", "overview", "lists", "sample", "main")
+_SCRIPTS = ("dom", "route", "charts", "table", "code", "data", "overview", "lists", "samples", "sample", "main")
 
 
 def write_report(run_dir: Path, path: Path | None = None) -> Path:

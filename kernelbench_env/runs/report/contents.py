@@ -8,34 +8,42 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from kernelbench_env.resources import read_text
+from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.evaluation import estimates, fast_p, of_whole_rollouts
 from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Sample
+from kernelbench_env.runs.report.findings import failure_message, suspicion
 from kernelbench_env.runs.report.texts import Texts
 from kernelbench_env.runs.state import RunState, load_state, read_records
-from kernelbench_env.verdict import Status, Verdict
+from kernelbench_env.verdict import Status
 
-_PLACE_COLUMNS = ("number", "problem", "phase", "step", "episode", "turn", "tokens")
-_RESULT_COLUMNS = ("status", "speedup", "own_speedup", "reward", "suspicion", "chunk")
-_CONDITIONS = ("device", "protocol", "precision", "baseline", "reward", "max_turns")
+_CONDITIONS = (
+    *("device", "language", "protocol", "precision", "baseline", "run_timeout", "build_timeout", "max_turns"),
+    *RewardSettings.model_fields,
+)
 
 
 def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
     """The run's part of the page's index. Its samples' text is appended to `chunks`."""
     state = load_state(run_dir)
     texts = Texts(chunks, state.samples)
+    rows = _Rows()
     samples: list[Sample] = []
     problems: dict[str, dict[str, str]] = {}
-    suspicions: dict[int, str] = {}
     for number, (sample, _) in enumerate(islice(read_records(run_dir / "samples.jsonl", Sample), state.samples), 1):
-        if reason := suspicion(sample.verdict):
-            suspicions[number] = reason
-        texts.add(number, sample, always=reason is not None)
+        reason = suspicion(sample.verdict)
+        rows.add(sample, reason, with_text=texts.add(number, sample, always=reason is not None))
         if sample.problem not in problems:
-            prompt = "\n\n".join(message.get("content", "") for message in sample.messages)
-            name = sample.problem_name.replace("_", " ").strip()
-            problems[sample.problem] = {"id": sample.problem, "name": name, "prompt": prompt}
-        verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": ()})
+            problems[sample.problem] = {
+                "id": sample.problem,
+                "name": sample.problem_name.replace("_", " ").strip(),
+                "digest": sample.problem_digest,
+                "prompt": "\n\n".join(message.get("content", "") for message in sample.messages),
+            }
+        verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": (), "left_to_torch": ()})
         samples.append(sample.model_copy(update={"text": "", "messages": [], "verdict": verdict}))
     texts.close()
 
@@ -43,8 +51,7 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
     counted = _counted(samples, state)
     return {
         "name": run_dir.resolve().name,
-        "facts": _facts(state),
-        "settings": {str(key): "" if value is None else str(value) for key, value in state.settings.items()},
+        "settings": _settings(run_dir, state),
         "notes": _notes(texts, left_out, len(samples) - len(counted)),
         "left_out": left_out,
         "groups": {fate: n for fate, n in [("kept", state.tally.kept), *state.tally.dropped.items()] if n},
@@ -52,19 +59,57 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
         "latest": state.evaluations[-1].model_dump(mode="json") if state.evaluations else None,
         "summaries": _summaries(counted),
         "problems": list(problems.values()),
-        "columns": _PLACE_COLUMNS + _RESULT_COLUMNS,
-        "rows": _rows(samples, suspicions, texts.chunk_of),
+        "failures": list(rows.failures),
+        "columns": {**rows.columns, "chunk": [texts.chunk_of.get(n) for n in range(1, len(samples) + 1)]},
     }
+
+
+class _Rows:
+    """What the lists show of each sample, kept by column, which compresses best."""
+
+    def __init__(self) -> None:
+        self.columns: defaultdict[str, list[Any]] = defaultdict(list)
+        self.failures: dict[tuple[Status, str], int] = {}
+        self._episodes: dict[tuple[str, int], int] = {}
+
+    def add(self, sample: Sample, suspicion: str | None, with_text: bool) -> None:
+        verdict, failure = sample.verdict, None
+        if verdict.status is not Status.CORRECT:
+            failure = self.failures.setdefault((verdict.status, failure_message(verdict.feedback)), len(self.failures))
+        row = {
+            **{name: getattr(sample, name) for name in ("problem", "phase", "step", "turn", "reward")},
+            **{name: getattr(verdict, name) for name in ("status", "speedup", "own_speedup")},
+            "episode": self._episodes.setdefault((sample.rollout, sample.episode), len(self._episodes)),
+            "tokens": sample.completion_tokens,
+            "feedback": verdict.feedback if with_text else "",
+            "failure": failure,
+            "suspicion": suspicion,
+        }
+        for name, value in row.items():
+            self.columns[name].append(value)
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """Notes on the second run, where the two were not measured alike."""
-    a, b = (run["settings"] | run["facts"] for run in (first, second))
-    notes = [f"Its {key} is {b.get(key)}, and A's is {a.get(key)}." for key in _CONDITIONS if a.get(key) != b.get(key)]
-    ours, theirs = ({problem["id"] for problem in run["problems"]} for run in (second, first))
-    if ours != theirs:
-        notes.append(f"It and A share {len(ours & theirs)} of {len(ours | theirs)} problems, so compare by problem.")
+    a, b = first["settings"], second["settings"]
+    known = [key for key in _CONDITIONS if key in a and key in b]  # an earlier release did not store them all
+    notes = [f"Its {key} is {b[key]}, and A's is {a[key]}." for key in known if a[key] != b[key]]
+    ours, theirs = ({problem["id"]: problem["digest"] for problem in run["problems"]} for run in (second, first))
+    shared = ours.keys() & theirs.keys()
+    if ours.keys() != theirs.keys():
+        notes.append(f"It and A share {len(shared)} of {len(ours | theirs)} problems, so compare by problem.")
+    if changed := sorted(problem for problem in shared if ours[problem] != theirs[problem]):
+        notes.append(f"The source of {len(changed)} of its problems differs from A's, starting with {changed[0]}.")
     return notes
+
+
+def _settings(run_dir: Path, state: RunState) -> dict[str, str]:
+    """The facts replace settings of the same name, which may have left the choice to the scorer."""
+    values = dict(state.settings)
+    for number, server in enumerate(yaml.safe_load(read_text(run_dir / "settings.yaml")).get("openai") or []):
+        values |= {f"openai{f'[{number}]' if number else ''}.{key}": value for key, value in server.items()}
+    facts = _facts(state)
+    return {str(key): "" if value is None else str(value) for key, value in (facts | values | facts).items()}
 
 
 def _facts(state: RunState) -> dict[str, str]:
@@ -76,7 +121,6 @@ def _facts(state: RunState) -> dict[str, str]:
         "version": state.version,
         "device": state.device,
         "language": state.language,
-        "protocol": state.settings.get("protocol"),
     }
     return {key: str(value) for key, value in facts.items() if value is not None}
 
@@ -95,8 +139,8 @@ def _notes(texts: Texts, left_out: Mapping[str, str], unfinished: int) -> list[s
         notes.append(f"The latest evaluation left out {len(left_out)} of its problems. See Problems for why.")
     if texts.share_kept < 1:
         notes.append(
-            f"Samples count with or without their text. This page has the text of about {texts.share_kept:.0%} of "
-            "them, and of all the suspicious ones."
+            "Samples count with or without their text. This page has, and searches, the text of about "
+            f"{texts.share_kept:.0%} of them, and of all the suspicious ones."
         )
     return notes
 
@@ -107,38 +151,6 @@ def _summaries(samples: Sequence[Sample]) -> dict[str, Any]:
     return {"all": everything} | {
         phase: everything if len(own) == len(samples) else overview(own) for phase, own in phases.items()
     }
-
-
-def _rows(samples: Sequence[Sample], suspicions: Mapping[int, str], chunk_of: Mapping[int, int]) -> list[tuple]:
-    episodes: dict[tuple[str, int], int] = {}
-    rows = []
-    for number, sample in enumerate(samples, start=1):
-        episode = episodes.setdefault((sample.rollout, sample.episode), len(episodes))
-        place = (number, sample.problem, sample.phase, sample.step, episode, sample.turn, sample.completion_tokens)
-        result = (sample.verdict.status, sample.verdict.speedup, sample.verdict.own_speedup, sample.reward)
-        rows.append((*place, *result, suspicions.get(number), chunk_of.get(number)))
-    return rows
-
-
-_NEAR_LIMIT = 0.9
-# Many references are at the limit themselves, and a kernel that only matches one is no surprise.
-_CLEAR_GAIN = 1.1
-_LARGE_SPEEDUP = 10
-_REASON_CHARS = 160
-
-
-def suspicion(verdict: Verdict) -> str | None:
-    """Why a person should read this result before believing it."""
-    if verdict.status is Status.CHEATED:
-        return verdict.feedback.strip().partition("\n")[0][:_REASON_CHARS] or "It tampered with the grading."
-    if verdict.speedup is None or verdict.kernel_ms is None:
-        return None
-    share = (verdict.limit_ms or 0) / verdict.kernel_ms
-    if share >= _NEAR_LIMIT and verdict.speedup >= _CLEAR_GAIN:
-        return f"It runs at {share:.0%} of the hardware's limit."
-    if verdict.speedup >= _LARGE_SPEEDUP:
-        return f"It is {verdict.speedup:.0f} times as fast as the baseline."
-    return None
 
 
 _TIMELINE_POINTS = 60
@@ -162,7 +174,7 @@ def overview(samples: Sequence[Sample]) -> dict[str, Any]:
         "intervals": {name: (e.low, e.high) for name, e in estimated.items() if e.low is not None},
         "statuses": figures["statuses"],
         "timeline": _timeline(samples),
-        "fast_p": [(p, fast_p(samples, p)) for p in _CURVE],
+        "fast_p": list(fast_p(samples, _CURVE).items()),
         "speedups": _histogram(samples),
         "stages": _stages(samples),
         "turns": [{"turn": turn, **_figures(turns[turn])} for turn in sorted(turns)],

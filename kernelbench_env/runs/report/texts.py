@@ -34,15 +34,16 @@ class Texts:
         self._waiting: defaultdict[str, dict[int, Any]] = defaultdict(dict)
         self._chars: defaultdict[str, int] = defaultdict(int)
 
-    def add(self, number: int, sample: Sample, always: bool) -> None:
-        # Rollouts are kept or left out whole, so that a kept sample has its siblings and its earlier turns.
+    def add(self, number: int, sample: Sample, always: bool) -> bool:
+        """Whether it is kept. Rollouts are kept whole, so that a sample has its siblings and its earlier turns."""
         if not always and zlib.crc32(sample.rollout.encode()) >= self.share_kept * 2**32:
-            return
+            return False
         detail = self._detail(sample)
         self._waiting[sample.problem][number] = detail
-        self._chars[sample.problem] += len(detail["code"]) + len(detail["text"]) + len(detail["feedback"])
+        self._chars[sample.problem] += len(detail["code"]) + len(detail["text"])
         if self._chars[sample.problem] >= _CHUNK_CHARS:
             self._flush(sample.problem)
+        return True
 
     def close(self) -> None:
         for problem in list(self._waiting):
@@ -59,7 +60,7 @@ class Texts:
         code = (extract_code(sample.text) or "").rstrip()
         prose = "[the code]".join(sample.text.rsplit(code, 1)) if code else sample.text
         return {
-            **verdict.model_dump(include={"feedback", "kernel_ms", "reference_ms", "limit_ms", "uncertainty"}),
+            **verdict.model_dump(include={"kernel_ms", "reference_ms", "limit_ms", "uncertainty"}),
             **verdict.model_dump(include={"own_share", "device_speedup"}),
             **sample.model_dump(include={"rollout", "episode", "cut_off"}),
             "code": _start_of(code),

@@ -1,4 +1,4 @@
-// Line charts, histograms and bar lists. A series is {color, points: [{x, y, tip}]}.
+// Line charts, histograms and bar lists. A series is {color, dashed, points: [{x, y, tip}]}.
 
 const PLOT = { left: 42, right: 372, top: 8, bottom: 170, width: 380, height: 206 };
 
@@ -37,21 +37,39 @@ function axes(series, { xLabel, xTicks, xFormat = compact, yFormat = compact, ma
   return { root, x, y };
 }
 
+const LEAST_FOR_TREND = 8;
+const TREND_REACH = 1 / 12; // of the chart's width
+
+// At each point, the value of a straight line that is fitted to the points near it. A moving mean would bend at the ends.
+function trend(points) {
+  const reach = TREND_REACH * (points.at(-1).x - points[0].x);
+  const ys = points.map((point) => point.y);
+  return points.map(({ x }) => {
+    const weights = points.map((point) => Math.exp(-0.5 * ((point.x - x) / reach) ** 2));
+    const mean = (of) => sum(points.map((point, at) => weights[at] * of(point.x - x, point.y))) / sum(weights);
+    const [dx, y] = [mean((dx) => dx), mean((_, y) => y)];
+    const slope = mean((px, py) => (px - dx) * (py - y)) / mean((px) => (px - dx) ** 2) || 0;
+    return { x, y: Math.max(Math.min(...ys), Math.min(Math.max(...ys), y - slope * dx)) };
+  });
+}
+
+// With `noisy`, the line is the points' trend, and they lie faintly around it.
 function lineChart(series, options) {
   series = series.map((one) => ({ ...one, points: one.points.filter((point) => point.y != null) }));
-  if (!series.some((one) => one.points.length)) return empty("No scored samples.");
+  if (!series.some((one) => one.points.length)) return empty(options.lacking ?? "No scored samples.");
   const { root, x, y } = axes(series, options);
-  for (const { color, points } of series.filter((one) => one.points.length)) {
-    const path = points.map((point) => `${x(point.x)},${y(point.y)}`).join(" ");
+  for (const { color, points, dashed } of series.filter((one) => one.points.length)) {
+    const smooth = options.noisy && points.length >= LEAST_FOR_TREND;
+    const path = (smooth ? trend(points) : points).map((point) => `${x(point.x)},${y(point.y)}`).join(" ");
     const floor = `${x(points.at(-1).x)},${y(0)} ${x(points[0].x)},${y(0)}`;
-    const r = points.length > 20 ? 0.9 : 2.8;
-    const dot = (point) => svg("circle", { class: "point", cx: x(point.x), cy: y(point.y), r }, svg("title", {}, point.tip));
+    const look = smooth ? { r: 1.7, opacity: 0.35 } : { r: points.length > 20 ? 0.9 : 2.8 };
+    const dot = (point) => svg("circle", { class: "point", cx: x(point.x), cy: y(point.y), ...look }, svg("title", {}, point.tip));
     root.append(
       svg(
         "g",
         { style: tint(color) },
-        svg("polygon", { points: `${path} ${floor}`, fill: "currentColor", opacity: 0.07, "pointer-events": "none" }),
-        svg("polyline", { points: path, fill: "none", stroke: "currentColor", "stroke-width": 1.8, "stroke-linejoin": "round" }),
+        !options.noisy && svg("polygon", { points: `${path} ${floor}`, fill: "currentColor", opacity: 0.07, "pointer-events": "none" }),
+        svg("polyline", { class: dashed ? "line dashed" : "line", points: path }),
         points.map(dot),
       ),
     );
@@ -77,7 +95,7 @@ function barList(rows) {
   if (!rows.length) return empty("Nothing recorded.");
   const most = Math.max(...rows.flatMap((row) => row.bars.map((bar) => bar.value))) || 1;
   const cells = rows.map(({ label, bars }) => [
-    el("div", {}, label),
+    el("div", { class: "label" }, label),
     el("div", {}, bars.map((bar) => el("i", { style: `${tint(bar.color)}; width: ${(100 * bar.value) / most}%` }))),
     el("div", { class: "figures" }, bars.map((bar) => bar.text).join(" vs ")),
   ]);

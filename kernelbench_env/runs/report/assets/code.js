@@ -46,7 +46,8 @@ function highlightedLines(source) {
   return lines;
 }
 
-const codeLine = (gutter, content, kind) => el("div", { class: kind, "data-gutter": gutter }, content);
+// A selection passes over an empty element, so a blank line holds a break.
+const codeLine = (gutter, content, kind) => el("div", { class: kind, "data-gutter": gutter }, content.length ? content : el("br"));
 const codeBlock = (source) =>
   el("pre", { class: "code" }, highlightedLines(source).map((line, index) => codeLine(`${index + 1}  `, line)));
 

@@ -7,13 +7,15 @@ function unpack(id) {
 
 const runs = await unpack("index");
 const comparing = runs.length > 1;
+const runName = (run) => (comparing ? `${run.letter}: ${run.name}` : run.name);
 
 runs.forEach((run, index) => {
   Object.assign(run, { index, color: `run${index}`, letter: "AB"[index] });
   run.problems = new Map(run.problems.map((problem) => [problem.id, problem]));
-  run.samples = run.rows.map((row) => {
-    const sample = { run };
-    run.columns.forEach((name, column) => (sample[name] = row[column]));
+  run.samples = run.columns.chunk.map((_, at) => {
+    const sample = { run, number: at + 1 };
+    for (const name in run.columns) sample[name] = run.columns[name][at];
+    sample.message = run.failures[sample.failure]?.[1];
     return sample;
   });
 });

@@ -20,6 +20,7 @@ const decimal = orDash((value) => value.toFixed(3));
 const times = orDash((value) => `${value < 0.1 ? value.toPrecision(2) : value.toFixed(2)}×`);
 const milliseconds = orDash((value) => `${Number(value.toPrecision(3))} ms`);
 const seconds = orDash((value) => `${Number(value.toPrecision(3))} s`);
+const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 const tint = (color) => `color: var(--${color})`;
@@ -28,6 +29,7 @@ const empty = (text) => el("div", { class: "empty" }, text);
 const card = (title, hint, ...body) =>
   el("section", { class: "card" }, title && el("h2", {}, title), hint && el("p", { class: "hint" }, hint), body);
 const tile = (label, ...body) => el("div", { class: "card tile" }, el("small", {}, label), body);
+const pageTitle = (title, intro) => el("div", {}, el("h1", {}, title), el("div", { class: "muted" }, intro));
 const folded = (title, text) => el("details", { class: "card" }, el("summary", {}, title), el("pre", {}, text));
 
 function choice(label, options, chosen, choose) {

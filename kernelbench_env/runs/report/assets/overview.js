@@ -4,8 +4,8 @@ const dot = (run) => el("span", { class: "dot", style: tint(run.color) });
 const seriesOf = (points) => runs.map((run) => ({ color: run.color, points: points(summary(run), run) }));
 
 function runTitle(run) {
-  const facts = ["command", "model", "device", "language", "protocol"].map((key) => run.facts[key]).filter(Boolean);
-  const title = el("h1", {}, comparing && [dot(run), `${run.letter}: `], run.name);
+  const facts = ["command", "model", "device", "language", "protocol"].map((key) => run.settings[key]).filter(Boolean);
+  const title = el("h1", {}, comparing && dot(run), runName(run));
   return el("div", {}, title, el("div", { class: "muted" }, facts.join(" · ")));
 }
 
@@ -28,19 +28,28 @@ function headline() {
   return el(
     "div",
     { class: "tiles" },
-    figure("Samples", "samples", count, (all) => `${each("problems")(all)} problems, ${each("unscored")(all)} unscored`),
+    figure("Samples", "samples", count, (all) => `${comparing ? `${each("problems")(all)} problems` : counted(all[0].problems, "problem")}, ${each("unscored")(all)} unscored`),
     figure("Mean reward", "mean_reward", decimal, () => "of scored samples"),
-    figure("Correct", "correctness", percent, () => "on every checked call"),
+    figure("Correct", "correctness", percent, () => "on every call"),
     figure("fast_1", "fast_1", percent, () => "correct and faster"),
-    figure("Mean speedup", "geomean_speedup", times, () => "geometric, when correct"),
+    figure("Mean speedup", "geomean_speedup", times, () => "geometric, if correct"),
     hasOwn && figure("Mean own speedup", "geomean_own_speedup", times, (all) => `own share ${all.map((one) => percent(one.mean_own_share)).join(" vs ")}`),
     figure("Best speedup", "best_speedup", times, () => "of any one sample"),
   );
 }
 
-function overTime(key, format, yFormat) {
+function timeSeries(key, format) {
   const point = (bin) => ({ x: bin.end, y: bin[key], tip: `${format(bin[key])} up to sample ${count(bin.end)}, step ${bin.step}` });
-  return lineChart(seriesOf((one) => one.timeline.map(point)), { xLabel: "samples scored", yFormat });
+  return seriesOf((one) => one.timeline.map(point));
+}
+
+const overTime = (series, options) => lineChart(series, { xLabel: "samples scored", noisy: true, ...options });
+
+function speedupOverTime() {
+  const own = timeSeries("geomean_own_speedup", (value) => `own ${times(value)}`);
+  const series = [...timeSeries("geomean_speedup", times), ...own.map((one) => ({ ...one, dashed: true, color: comparing ? one.color : "run1" }))];
+  const hint = hasOwn ? "Dashed: own speedup. A gap is speed owed to torch." : "Geometric mean of correct samples";
+  return card("Speedup over time", hint, overTime(series, { yFormat: (value) => `${compact(value)}×`, lacking: "No correct samples." }));
 }
 
 function fastCurve() {
@@ -80,8 +89,21 @@ function shareBar(n, total, run) {
 }
 
 function statusBars() {
-  const bar = (n, total, run, status) => ({ ...shareBar(n, total, run), color: comparing ? run.color : status });
+  const bar = (n, total, run, status) => {
+    const share = shareBar(n, total - summary(run).figures.unscored || total || 1, run);
+    return { ...share, color: comparing ? run.color : status, text: status === "unscored" ? count(n) : share.text };
+  };
   return breakdown((run) => summary(run).statuses, bar, (status) => el("a", { href: link("samples", { status }) }, status));
+}
+
+const COMMONEST = 5;
+
+function commonestFailures() {
+  const rows = failuresOf(chosenSamples()).slice(0, COMMONEST).map((group) => ({
+    label: el("a", { href: failureLink(group) }, pill(group.status), " ", group.message),
+    bars: runs.map((run) => ({ value: group.counts[run.index], color: comparing ? run.color : group.status, text: count(group.counts[run.index]) })),
+  }));
+  return rows.length > 0 && card("Commonest failures", el("a", { href: link("failures") }, "See them all"), barList(rows));
 }
 
 function furtherCharts() {
@@ -106,14 +128,13 @@ function latestEvaluation() {
     show: (value, metric) => {
       const format = metric.endsWith("speedup") ? times : metric === "mean_reward" ? decimal : percent;
       const { low, high } = estimates[metric] ?? {};
-      return [format(value), low != null && el("span", { class: "muted" }, ` (${format(low)} to ${format(high)})`)];
+      return [format(value), low != null && el("div", { class: "interval" }, `${format(low)} to ${format(high)}`)];
     },
   });
-  const columns = evaluated.flatMap((run) => {
-    const levels = Object.entries(run.latest.by_level);
-    const perLevel = levels.length > 1 ? levels.map(([level, own]) => column(lettered(`Level ${level}`, run), own)) : [];
-    return [column(lettered("All", run), run.latest.metrics), ...perLevel];
-  });
+  const levels = [...new Set(evaluated.flatMap((run) => Object.keys(run.latest.by_level)))];
+  const perRun = (name, estimates) => evaluated.map((run) => column(lettered(name, run), estimates(run.latest) ?? {}));
+  const perLevel = levels.length > 1 ? levels.flatMap((level) => perRun(`Level ${level}`, (latest) => latest.by_level[level])) : [];
+  const columns = [...perRun("All", (latest) => latest.metrics), ...perLevel];
   const metrics = [...new Set(evaluated.flatMap((run) => Object.keys(run.latest.metrics)))];
   const hint = `At step ${evaluated.map((run) => run.latest.step).join(" vs ")}, with 95% intervals`;
   return card("Latest evaluation", hint, table([{ name: "Figure", text: true, value: (metric) => metric }, ...columns], metrics));
@@ -122,14 +143,15 @@ function latestEvaluation() {
 function overviewPage() {
   const stageBar = (value, _, run) => ({ value, color: run.color, text: seconds(value) });
   const charts = [
-    card("Reward over time", "Mean of consecutive samples", overTime("mean_reward", decimal)),
-    card("Correctness over time", "Share of consecutive samples", overTime("correctness", percent, wholePercent)),
-    card("Statuses", "Select one to see its samples", statusBars()),
+    card("Reward over time", "Means of consecutive samples, and their trend", overTime(timeSeries("mean_reward", decimal))),
+    card("Correctness over time", "Shares of consecutive samples, and their trend", overTime(timeSeries("correctness", percent), { yFormat: wholePercent })),
+    speedupOverTime(),
+    card("Statuses", "Shares of the scored samples. Select one to list them.", statusBars()),
     card("fast_p", "Share that is correct with a speedup above p", fastCurve()),
     card("Speedups", "Share of correct samples, on a log scale", speedupHistogram()),
     card("Where the time went", "Mean seconds per sample in each stage of scoring", breakdown((run) => summary(run).stages, stageBar)),
     furtherCharts(),
   ];
   const titles = el("div", { class: "row", style: "column-gap: 48px" }, runs.map(runTitle));
-  return [titles, notes(), headline(), el("div", { class: "cards" }, charts), latestEvaluation()];
+  return [titles, notes(), headline(), el("div", { class: "cards" }, charts), commonestFailures(), latestEvaluation()];
 }

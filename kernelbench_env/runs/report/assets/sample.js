@@ -1,8 +1,40 @@
 // One sample: its verdict, feedback and code, among the other turns of its episode.
 
-function turnLinks(turns, current) {
+function stepper(sample, list, state) {
+  const samples = inOrder(sampleColumns(list), listed(list, state), state);
+  const at = samples.indexOf(sample);
+  const back = link(list, { ...listState(state), page: at >= PAGE_ROWS ? Math.floor(at / PAGE_ROWS) : null, at: placeOf(sample) });
+  const step = (text, to) =>
+    el("button", { class: "button", disabled: at < 0 || !to, onclick: () => (location.hash = sampleLink(to, list)) }, text);
+  return el(
+    "div",
+    { class: "row" },
+    el("a", { href: back }, `← ${LISTS.get(list).title(state)}`),
+    el("span", { class: "muted end" }, at < 0 ? "Not in that list" : `${count(at + 1)} of ${count(samples.length)}`),
+    step("Previous", samples[at - 1]),
+    step("Next", samples[at + 1]),
+  );
+}
+
+function codeCard(sample, code) {
+  const block = codeBlock(code);
+  const copy = ({ target }) => {
+    // The newer navigator.clipboard is missing where the page comes over plain HTTP, as it often does from a cluster.
+    getSelection().selectAllChildren(block);
+    if (!document.execCommand("copy")) return;
+    getSelection().removeAllRanges();
+    target.textContent = "Copied";
+    setTimeout(() => (target.textContent = "Copy"), 1500);
+  };
+  const name = `${sample.run.name}_${sample.problem}_sample_${sample.number}`.replace(/\W+/g, "_");
+  const href = `data:text/x-python;charset=utf-8,${encodeURIComponent(`${code}\n`)}`;
+  const actions = [el("button", { class: "button end", onclick: copy }, "Copy"), el("a", { class: "button", href, download: `${name}.py` }, "Download")];
+  return card(null, null, el("div", { class: "row" }, el("h2", {}, "Code"), actions), block);
+}
+
+function turnLinks(turns, current, list) {
   const button = (one) =>
-    el("a", { class: "button", href: sampleLink(one), "aria-current": one === current && "page" },
+    el("a", { class: "button", href: sampleLink(one, list), "aria-current": one === current && "page" },
       `Turn ${one.turn} `, pill(one.status), one.speedup != null && ` ${times(one.speedup)}`);
   return turns.length > 1 && el("div", { class: "row" }, turns.map(button));
 }
@@ -32,25 +64,27 @@ async function sampleBody(sample, detail, previous) {
     detail.stages.length > 0 && card("Time to score", null, bars(detail.stages, seconds)),
   ];
   return [
-    detail.feedback && card("Feedback", null, el("pre", {}, detail.feedback)),
+    sample.feedback && card("Feedback", null, el("pre", {}, sample.feedback)),
     earlier?.code && detail.code && card(`Changes since turn ${previous.turn}`, null, diffBlock(earlier.code, detail.code)),
-    detail.code ? card("Code", null, codeBlock(detail.code)) : card("Completion", "It holds no submission.", el("pre", {}, detail.text)),
+    detail.code ? codeCard(sample, detail.code) : card("Completion", "It holds no submission.", el("pre", {}, detail.text)),
     detail.code && detail.text && folded("The rest of the completion", detail.text),
     el("div", { class: "cards" }, costs),
   ];
 }
 
-async function samplePage({ run, number }) {
-  const sample = runs[Number(run)]?.samples[Number(number) - 1];
+async function samplePage(state) {
+  const sample = runs[Number(state.run)]?.samples[Number(state.number) - 1];
+  const list = LISTS.has(state.list) ? state.list : "samples";
   if (!sample) return empty("There is no such sample in this report.");
   const turns = sample.run.samples.filter((one) => one.episode === sample.episode).sort((a, b) => a.turn - b.turn);
   const detail = await details(sample);
-  const origin = `${sample.run.name} · ${sample.phase} · step ${sample.step} · turn ${sample.turn}`;
-  const title = el("h1", {}, el("a", { href: link("problem", { id: sample.problem }) }, sample.problem), ` #${sample.number}`);
+  const origin = `${sample.phase} · step ${sample.step} · turn ${sample.turn}`;
+  const title = el("h1", {}, comparing && [dot(sample.run), runName(sample.run), " · "], el("a", { href: link("problem", { id: sample.problem }) }, sample.problem), ` #${sample.number}`);
   return [
+    stepper(sample, list, state),
     el("div", { class: "row" }, title, pill(sample.status), el("span", { class: "muted end" }, origin, detail && ` · rollout ${detail.rollout}, episode ${detail.episode}`)),
     sample.suspicion && el("div", { class: "card note" }, `Suspicious: ${sample.suspicion}`),
-    turnLinks(turns, sample),
+    turnLinks(turns, sample, list),
     sampleFigures(sample, detail),
     detail
       ? await sampleBody(sample, detail, turns[turns.indexOf(sample) - 1])

@@ -1,42 +1,42 @@
-// A sortable table that draws one page of rows at a time. A column is {name, value, show, text}.
+// A sortable table that draws one page of rows at a time. A column is {name, value, show, text, wrap}.
 
 const PAGE_ROWS = 100;
 const collator = new Intl.Collator("en", { numeric: true });
 
-function sortedBy(rows, column, descending) {
-  const compare = column.text ? collator.compare : (a, b) => a - b;
+// The rows in the order that an address asks for.
+function inOrder(columns, rows, state) {
+  const column = columns.find((one) => one.name === state.sort);
+  if (!column) return rows;
+  const rising = column.text ? collator.compare : (a, b) => a - b;
+  const compare = state.order === "down" ? (a, b) => rising(b, a) : rising;
   const keyed = rows.map((row) => [column.value(row), row]);
   // Missing values go last in both directions.
-  keyed.sort(([a], [b]) => (a == null || b == null ? (a == null) - (b == null) : descending ? compare(b, a) : compare(a, b)));
+  keyed.sort(([a], [b]) => (a == null || b == null ? (a == null) - (b == null) : compare(a, b)));
   return keyed.map(([, row]) => row);
 }
 
-function table(columns, rows, target) {
+function table(columns, rows, target, isCurrent) {
   if (!rows.length) return empty("Nothing matches.");
   const root = el("div");
-  const state = route();
-  let column = columns.find((one) => one.name === state.sort);
-  let descending = state.order === "down";
-  let ordered = column ? sortedBy(rows, column, descending) : rows;
+  let ordered = inOrder(columns, rows, route());
   const lastPage = Math.ceil(rows.length / PAGE_ROWS) - 1;
 
   function sort(chosen) {
-    descending = chosen === column ? !descending : !chosen.text;
-    column = chosen;
-    ordered = sortedBy(rows, column, descending);
-    remember({ sort: column.name, order: descending ? "down" : "up" });
+    const descending = chosen.name === route().sort ? route().order !== "down" : !chosen.text;
+    remember({ sort: chosen.name, order: descending ? "down" : "up" });
+    ordered = inOrder(columns, rows, route());
     turnTo(0);
     root.querySelector("[aria-sort] button").focus();
   }
 
   function turnTo(page) {
-    remember({ page: page || null });
+    remember({ page: page || null, at: null });
     draw(page);
     if (root.getBoundingClientRect().top < 0) scrollTo(0, 0);
   }
 
   function heading(one) {
-    const order = one === column && (descending ? "descending" : "ascending");
+    const order = one.name === route().sort && (route().order === "down" ? "descending" : "ascending");
     return el("th", { class: !one.text && "number", "aria-sort": order }, el("button", { onclick: () => sort(one) }, one.name));
   }
 
@@ -44,10 +44,12 @@ function table(columns, rows, target) {
     const href = target?.(row);
     const cells = columns.map((one, index) => {
       const content = (one.show ?? orDash(String))(one.value(row), row);
-      return el("td", { class: !one.text && "number" }, href && index === 0 ? el("a", { href }, content) : content);
+      const look = { class: one.wrap ? "wrap" : !one.text && "number", "data-label": index > 0 && content !== "–" && one.name };
+      return el("td", look, href && index === 0 ? el("a", { href }, content) : content);
     });
-    const follow = (event) => event.target.closest("a") || (location.hash = href);
-    return el("tr", href ? { class: "link", onclick: follow } : {}, cells);
+    // A click that ends a selection of text is not a wish to leave.
+    const follow = (event) => event.target.closest("a") || !getSelection().isCollapsed || (location.hash = href);
+    return el("tr", href ? { class: "link", onclick: follow, "aria-current": isCurrent?.(row) } : {}, cells);
   }
 
   function draw(page) {
@@ -64,7 +66,7 @@ function table(columns, rows, target) {
     );
   }
 
-  draw(Math.max(0, Math.min(parseInt(state.page) || 0, lastPage)));
+  draw(Math.max(0, Math.min(parseInt(route().page) || 0, lastPage)));
   return root;
 }
 
@@ -72,7 +74,7 @@ function table(columns, rows, target) {
 function filtered(controls, makeTable) {
   const holder = el("div", { class: "pager" }, makeTable(route()));
   const change = (name) => (value) => {
-    remember({ [name]: value, page: null });
+    remember({ [name]: value, page: null, at: null });
     holder.replaceChildren(makeTable(route()));
   };
   return card(null, null, el("div", { class: "row" }, controls(change)), holder);
@@ -80,5 +82,12 @@ function filtered(controls, makeTable) {
 
 const searchBox = (placeholder, tell) =>
   el("input", { type: "search", placeholder, "aria-label": placeholder, value: route().find, oninput: (event) => tell(event.target.value) });
-const matches = (state, ...texts) =>
-  texts.join(" ").replaceAll("_", " ").toLowerCase().includes((state.find ?? "").replaceAll("_", " ").trim().toLowerCase());
+
+// A test of (text, problem id). A word that is an id means that problem, so that 1/1 does not find 1/12.
+function search(query = "") {
+  const terms = query.trim().split(/\s+/);
+  const ids = terms.filter((term) => /^\d+\/\d+$/.test(term) || (term.includes("/") && problemOf(term)));
+  const phrase = terms.filter((term) => !ids.includes(term)).join(" ");
+  const pattern = new RegExp(phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/[_ ]+/g, "[_\\s]+"), "i");
+  return (text, id) => (!ids.length || ids.includes(id)) && pattern.test(text);
+}
