@@ -12,13 +12,13 @@ SUBMISSION_FILE = "submission.py"  # what a runner calls the code
 
 _REASONING_NAME = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
 _REASONING_TAG = re.compile(
-    r"(?=[<\[◁])(?:"  # which spares trying each tag at each letter
     rf"(?P<open><{_REASONING_NAME}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel>thought"
     r"|<\|channel\|>analysis)"
     rf"|</{_REASONING_NAME}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<channel\|>"
-    r"|<\|channel\|>final<\|message\|>)",
+    r"|<\|channel\|>final<\|message\|>",
     re.IGNORECASE,
 )
+_TAG_START = re.compile(r"[<\[◁]")
 _COMMENT_START = re.compile(r"^\s*(?:#|//)|\s(?:#|//)\s")
 _LOOK_BACK_CHARS = 200
 
@@ -85,7 +85,7 @@ def strip_reasoning(text: str) -> str:
     """
     kept: list[str] = []
     start: int | None = 0
-    for tag in _REASONING_TAG.finditer(text):
+    for tag in _reasoning_tags(text):
         if start is None:
             start = None if tag["open"] else tag.end()
         elif _is_quoted(text, tag.start()):
@@ -122,7 +122,7 @@ def why_no_code(completion: str) -> str:
     """For a completion in which `extract_code` finds nothing: the slip, in words for the model."""
     text = completion.replace("\r\n", "\n").replace("\r", "\n")
     answer = strip_reasoning(text)
-    tags = list(_REASONING_TAG.finditer(text))
+    tags = list(_reasoning_tags(text))
     unfinished = bool(tags and tags[-1]["open"]) and not _is_quoted(text, tags[-1].start())
     if _MODEL_NEW.search(text) and not _MODEL_NEW.search(answer):
         where = "reasoning that never ends" if unfinished else "the reasoning"
@@ -139,6 +139,11 @@ def why_no_code(completion: str) -> str:
             "torch.utils.cpp_extension.load_inline, and call it from a class ModelNew."
         )
     return "The answer has no code that defines ModelNew."
+
+
+def _reasoning_tags(text: str) -> Iterator[re.Match[str]]:
+    """Many times faster than a search, which tries every tag at every letter."""
+    return filter(None, (_REASONING_TAG.match(text, start.start()) for start in _TAG_START.finditer(text)))
 
 
 def _is_quoted(text: str, position: int) -> bool:

@@ -63,7 +63,7 @@ def read_records(path: Path, model: type[R]) -> Iterator[tuple[R, int]]:
         return
     end = 0
     try:
-        with path.open("rb") as lines:
+        with path.open("rb", buffering=1 << 20) as lines:  # a line is longer than the default buffer
             for number, line in enumerate(lines, start=1):
                 end += len(line)
                 if not line.endswith(b"\n") or not line.strip():
