@@ -31,7 +31,7 @@ async def test_the_overview_leaves_unscored_samples_out_of_its_shares(visit, run
     # Rewards: 0.02, 0.3 + 0.7 * 2/3, -0.5, 0.3 + 0.7 * 4/5 and 0.3 + 0.7 / 3. The cube root of 2 * 4 * 0.5 is 1.59.
     assert await figures(page) == ["6", "0.336", "60.0%", "40.0%", "1.59\u00d7", "4.00\u00d7"]
     text = await page.text_content("main")
-    for expected in ("3 problems, 1 unscored", "fast_2: 20.0%", "fast_0.45: 60.0%", "build2 s", "left out 1"):
+    for expected in ("3 problems, 1\xa0unscored", "fast_2: 20.0%", "fast_0.45: 60.0%", "build2 s", "left out 1"):
         assert expected in text
     await page.get_by_label("Phase").select_option("eval")
     await page.get_by_text("1 problem, 0 unscored").wait_for()

@@ -106,8 +106,10 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
 def _settings(run_dir: Path, state: RunState) -> dict[str, str]:
     """The facts replace settings of the same name, which may have left the choice to the scorer."""
     values = dict(state.settings)
-    for number, server in enumerate(yaml.safe_load(read_text(run_dir / "settings.yaml")).get("openai") or []):
-        values |= {f"openai{f'[{number}]' if number else ''}.{key}": value for key, value in server.items()}
+    servers = yaml.safe_load(read_text(run_dir / "settings.yaml")).get("openai")
+    for number, server in enumerate(servers if isinstance(servers, list) else [servers]):
+        if isinstance(server, dict):
+            values |= {f"openai{f'[{number}]' if number else ''}.{key}": value for key, value in server.items()}
     facts = _facts(state)
     return {str(key): "" if value is None else str(value) for key, value in (facts | values | facts).items()}
 

@@ -13,7 +13,7 @@ _REASON_CHARS = 160
 _COMPILER_ERROR = re.compile(r"^(?:line \d+|\S+:\d+): (error: .*)", re.MULTILINE)
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 _AFTERTHOUGHT = re.compile(r"(?:\n|(?<=\w\.) (?=[A-Z\d])|; did you mean).*", re.DOTALL)
-_QUOTED = re.compile(r"(?<!\w)(['\"`\u2018])[^'\"`\u2019]*['\"`\u2019]")
+_QUOTED = re.compile(r"(?<!\w)(?:(['\"`]).*?\1|\u2018.*?\u2019)")
 _NUMBER = r"(?:0x[\da-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _NUMBERS = re.compile(rf"(?<![\w.]){_NUMBER}(?:, {_NUMBER})*(?:,(?=\)))?(?!\w)")
 

@@ -28,7 +28,7 @@ function headline() {
   return el(
     "div",
     { class: "tiles" },
-    figure("Samples", "samples", count, (all) => `${comparing ? `${each("problems")(all)} problems` : counted(all[0].problems, "problem")}, ${each("unscored")(all)} unscored`),
+    figure("Samples", "samples", count, (all) => `${comparing ? `${each("problems")(all)} problems` : counted(all[0].problems, "problem")}, ${each("unscored")(all)}\u00a0unscored`),
     figure("Mean reward", "mean_reward", decimal, () => "of scored samples"),
     figure("Correct", "correctness", percent, () => "on every call"),
     figure("fast_1", "fast_1", percent, () => "correct and faster"),
