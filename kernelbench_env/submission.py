@@ -18,6 +18,7 @@ _REASONING_TAG = re.compile(
     r"|<\|channel\|>final<\|message\|>",
     re.IGNORECASE,
 )
+_TAG_START = re.compile(r"[<\[◁]")
 _COMMENT_START = re.compile(r"^\s*(?:#|//)|\s(?:#|//)\s")
 _LOOK_BACK_CHARS = 200
 
@@ -85,7 +86,7 @@ def strip_reasoning(text: str) -> str:
     """
     kept: list[str] = []
     start: int | None = 0
-    for tag in _REASONING_TAG.finditer(text):
+    for tag in _reasoning_tags(text):
         if start is None:
             start = None if tag["open"] else tag.end()
         elif _is_quoted(text, tag.start()):
@@ -122,7 +123,7 @@ def why_no_code(completion: str) -> str:
     """For a completion in which `extract_code` finds nothing: the slip, in words for the model."""
     text = completion.replace("\r\n", "\n").replace("\r", "\n")
     answer = strip_reasoning(text)
-    tags = list(_REASONING_TAG.finditer(text))
+    tags = list(_reasoning_tags(text))
     ended = next((tag.end() for tag in reversed(tags) if not tag["open"]), 0)
     if tags and tags[-1]["open"] and not _is_quoted(text, tags[-1].start()):
         if _MODEL_NEW.search(text[:ended]):
@@ -147,6 +148,11 @@ def why_no_code(completion: str) -> str:
             "torch.utils.cpp_extension.load_inline, and call it from a class ModelNew."
         )
     return "The answer has no code that defines ModelNew."
+
+
+def _reasoning_tags(text: str) -> Iterator[re.Match[str]]:
+    """Many times faster than a search, which tries every tag at every letter."""
+    return filter(None, (_REASONING_TAG.match(text, start.start()) for start in _TAG_START.finditer(text)))
 
 
 def _is_quoted(text: str, position: int) -> bool:
@@ -200,8 +206,10 @@ def _prose_starts(code: str) -> Iterator[int]:
 
 def _is_plain_python(text: str) -> bool:
     """Whether the text is a source file, in which any tags and fences are parts of strings and comments."""
-    if next(_prose_starts(text), None) is not None:
-        return False
+    first_line = text.lstrip("\n").partition("\n")[0]  # usually enough, and long reasoning is slow to read
+    for part in (text,) if _ends_in_string(first_line) else (first_line, text):
+        if next(_prose_starts(part), None) is not None:
+            return False
     blanked = _blank(text)
     marked_up = any(pattern.search(blanked) for pattern in (_REASONING_TAG, _FENCE, _END_OF_TURN))
     return not marked_up and _unindent(text) == text
@@ -272,6 +280,8 @@ def _free_names(code: str) -> set[str]:
 def _with_missing_parts(blocks: list[_Block], chosen: int) -> str:
     """The chosen block, joined with the others that define what it uses, such as a kernel shown on its own."""
     parts = {chosen: _code(blocks[chosen])}
+    if not any(block.opened and block.closed for index, block in enumerate(blocks) if index != chosen):
+        return parts[chosen]
     missing = _free_names(parts[chosen])
     defined = _names(_BOUND_AT_TOP, _blank(parts[chosen]))
     for index in (*reversed(range(chosen)), *range(chosen + 1, len(blocks))):

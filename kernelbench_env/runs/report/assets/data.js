@@ -7,13 +7,15 @@ function unpack(id) {
 
 const runs = await unpack("index");
 const comparing = runs.length > 1;
+const runName = (run) => (comparing ? `${run.letter}: ${run.name}` : run.name);
 
 runs.forEach((run, index) => {
   Object.assign(run, { index, color: `run${index}`, letter: "AB"[index] });
   run.problems = new Map(run.problems.map((problem) => [problem.id, problem]));
-  run.samples = run.rows.map((row) => {
-    const sample = { run };
-    run.columns.forEach((name, column) => (sample[name] = row[column]));
+  run.samples = run.columns.chunk.map((_, at) => {
+    const sample = { run, number: at + 1 };
+    for (const name in run.columns) sample[name] = run.columns[name][at];
+    sample.message = run.failures[sample.failure]?.[1];
     return sample;
   });
 });
@@ -22,6 +24,8 @@ const phases = ["train", "eval"].filter((phase) => runs.some((run) => run.summar
 const phase = () => (phases.includes(route().phase) ? route().phase : "all");
 const summary = (run) => run.summaries[phase()];
 const allSamples = runs.flatMap((run) => run.samples);
+// Own speed is not measured under KernelBench's protocol, nor was it by the first release.
+const hasOwn = allSamples.some((sample) => sample.own_speedup != null);
 const chosenSamples = (chosen = phase()) => allSamples.filter((sample) => chosen === "all" || sample.phase === chosen);
 const problemOf = (id) => runs.find((run) => run.problems.has(id))?.problems.get(id);
 const details = async (sample) => (sample.chunk == null ? null : (await unpack(`chunk-${sample.chunk}`))[sample.number]);
