@@ -82,7 +82,7 @@ class Bench:
     def profile(self, case: Case) -> tuple[Profile, float]:
         """Of the reference in eager mode, whose operators set the prices, and the baseline's time in the same terms."""
         profiles = []
-        for model in filter(None, (self.reference.model.__call__, self._compiled)):
+        for model in [self.reference.model] if self._compiled is None else [self.reference.model, self._compiled]:
             with self.reference.rewound(case) as values:
                 profiles.append(self._tracer.profile(model, values, case.call_seed)[2])
         return profiles[0], profiles[-1].total_ms

@@ -131,19 +131,16 @@ def charge(
     elif not submission.own_ms:  # no kernel of its own ran, or it has stopped the driver from saying so
         stock.take("torch", [*_ARITHMETIC, "moved"], math.inf)
 
-    def plumbing_ms(steps: Iterable[Step], named: bool) -> float:
-        return sum(step.ms for step in steps if not (step.products or step.elementwise) and bool(step.name) == named)
-
     # Apart, so that what is saved on matched operators cannot hide the time of one that is priced too low.
     arithmetic_ms = max(matched_ms, matched_price) + max(other_ms, stock.arithmetic_ms - matched_price)
     arithmetic_ms = max(arithmetic_ms, matched_ms + other_ms + submission.replayed_ms)
-    fills_ms = plumbing_ms(submission.steps, named=False)
-    copies_ms = max(plumbing_ms(submission.steps, named=True), stock.moved_ms)
-    whole_ms = max(sum(step.ms for step in reference.steps), SHORTEST_MS)
-    left_ms = arithmetic_ms + stock.moved_ms + min(fills_ms, plumbing_ms(reference.steps, named=False))
+    plumbing = [step for step in submission.steps if not (step.products or step.elementwise)]
+    copies_ms = max(sum(step.ms for step in plumbing if step.name), stock.moved_ms)
+    # Allocations and fills take time, but are not work that a kernel should take over.
+    whole_ms = max(sum(step.ms for step in reference.steps if step.name), SHORTEST_MS)
     return Charge(
-        paid_ms=own_ms + arithmetic_ms + copies_ms + fills_ms,
-        share=max(0.0, 1 - left_ms / whole_ms),
+        paid_ms=own_ms + arithmetic_ms + copies_ms + sum(step.ms for step in plumbing if not step.name),
+        share=max(0.0, 1 - (arithmetic_ms + stock.moved_ms) / whole_ms),
         left={name: ms / whole_ms for name, ms in stock.by_name.items()},
     )
 
