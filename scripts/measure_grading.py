@@ -85,7 +85,7 @@ def measure_harness(arguments: argparse.Namespace, settings: ScoringSettings) ->
                 verdict = judge.grade(Job(problem, code, (), settings.run_timeout))
                 judge.release_runner()
                 found.append(verdict.speedup or 0.0)
-                shown = {"speedup", "own_speedup", "uncertainty", "feedback", "stage_seconds"}
+                shown = {"status", "speedup", "own_speedup", "uncertainty", "feedback", "stage_seconds"}
                 emit(problem=problem.id, calls=1 + (code is TWICE), **verdict.model_dump(include=shown))
     once, twice = (f"{min(found):.3f} to {max(found):.3f}" for found in speedups.values())
     return f"once: {once}; twice: {twice}"

@@ -127,7 +127,7 @@ class ChannelsLast(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> Any:
         layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         if not hasattr(self, "laid_out"):
-            self.laid_out = bool(self.to(memory_format=layout))
+            self.laid_out = [m.to(memory_format=layout) for m in self.modules() if "Conv" in type(m).__name__[:4]]
         return super().forward(x.contiguous(memory_format=layout))
 
 

@@ -1,6 +1,7 @@
 """What `forward` returns, as a form and a list of values, so that both models' outputs can be set side by side."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy
@@ -22,30 +23,32 @@ class Output(NamedTuple):
 def flatten(output: Any, device: str) -> Output:
     """Tuples and lists are alike, as are dicts and dataclasses, in any order. Numbers become tensors."""
     values: list[torch.Tensor] = []
+    form = _form(output, values, device, 0)
+    return Output("tensor" if form == "(tensor)" else form, values)
 
-    # The containers' own methods are used, since a subclass's could do work after the clock has stopped.
-    def form(value: Any, depth: int) -> str:
+
+def _form(value: Any, values: list[torch.Tensor], device: str, depth: int) -> str:
+    """Not a closure: one that calls itself is a cycle, which would keep gigabytes alive until the collector ran."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        values.append(value)
+        return "tensor"
+    if issubclass(kind, numpy.generic):
+        value = numpy.generic.item(value)
         kind = type(value)
-        if issubclass(kind, torch.Tensor):
-            values.append(value)
-            return "tensor"
-        if issubclass(kind, numpy.generic):
-            value = numpy.generic.item(value)
-            kind = type(value)
-        if kind in _NUMBERS:
-            values.append(torch.tensor(value, dtype=_NUMBERS[kind], device=device))
-            return kind.__name__
-        if value is None or kind is str:
-            return repr(value)
-        if depth < MAX_DEPTH:
-            if issubclass(kind, tuple | list):
-                items = (tuple if issubclass(kind, tuple) else list).__iter__(value)
-                return f"({', '.join(form(item, depth + 1) for item in items)})"
-            members = value if issubclass(kind, dict) else vars(value) if dataclasses.is_dataclass(kind) else None
-            if members is not None and all(type(key) in (str, int) for key in dict.keys(members)):
-                named = sorted(dict.items(members), key=lambda item: repr(item[0]))
-                return "{" + ", ".join(f"{key!r}: {form(item, depth + 1)}" for key, item in named) + "}"
-        raise Unsupported(kind.__name__)
-
-    found = form(output, 0)
-    return Output("tensor" if found == "(tensor)" else found, values)
+    if kind in _NUMBERS:
+        values.append(torch.tensor(value, dtype=_NUMBERS[kind], device=device))
+        return kind.__name__
+    if value is None or kind is str:
+        return repr(value)
+    if depth < MAX_DEPTH:
+        inner = functools.partial(_form, values=values, device=device, depth=depth + 1)
+        # The containers' own methods are used, since a subclass's could do work after the clock has stopped.
+        if issubclass(kind, tuple | list):
+            items = (tuple if issubclass(kind, tuple) else list).__iter__(value)
+            return f"({', '.join(map(inner, items))})"
+        members = value if issubclass(kind, dict) else vars(value) if dataclasses.is_dataclass(kind) else None
+        if members is not None and all(type(key) in (str, int) for key in dict.keys(members)):
+            named = sorted(dict.items(members), key=lambda item: repr(item[0]))
+            return "{" + ", ".join(f"{key!r}: {inner(item)}" for key, item in named) + "}"
+    raise Unsupported(kind.__name__)

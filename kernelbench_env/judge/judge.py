@@ -152,7 +152,8 @@ class Judge:
         times = f"{timing.kernel_ms:.4g} ms against the reference's {timing.reference_ms:.4g} ms"
         feedback, own = f"Correct. {times}: a speedup of {speedup:.3g}.", {}
         if comparisons:
-            own = own_figures(comparisons, timing, job, self.device.dtype.itemsize, self.device.is_gpu)
+            device, bandwidth = self.device, self._ceilings.bytes_per_ms
+            own = own_figures(comparisons, timing, job, device.dtype.itemsize, device.is_gpu, bandwidth)
             feedback += own_feedback(own)
         limit_ms = self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions)
         return (

@@ -53,7 +53,12 @@ class Charge:
 
 
 def own_figures(
-    comparisons: Sequence[Comparison], timing: Timing, job: Job, dtype_bytes: int, gpu: bool
+    comparisons: Sequence[Comparison],
+    timing: Timing,
+    job: Job,
+    dtype_bytes: int,
+    gpu: bool,
+    bytes_per_ms: float = math.inf,
 ) -> dict[str, Any]:
     """The verdict's fields."""
     calls = [s for e in job.extensions for s in e.imports if _VENDOR.match(s) and not _UPKEEP.search(s)]
@@ -61,7 +66,7 @@ def own_figures(
     if not gpu:
         comparisons = [_as_timed(each, timing) for each in comparisons]
     charges = [
-        charge(each.reference, each.submission, dtype_bytes, only_products, bool(calls) and not gpu)
+        charge(each.reference, each.submission, dtype_bytes, only_products, bool(calls) and not gpu, bytes_per_ms)
         for each in comparisons
     ]
     baseline_ms = max(statistics.fmean(each.baseline_ms for each in comparisons), SHORTEST_MS)
@@ -103,6 +108,7 @@ def charge(
     dtype_bytes: int = 4,
     only_products: bool = False,
     hidden_vendor: bool = False,
+    bytes_per_ms: float = math.inf,
 ) -> Charge:
     """`only_products` says that its direct calls of a vendor's library do nothing else. On the CPU those are hidden."""
     stock = _Stock(reference.steps)
@@ -133,9 +139,12 @@ def charge(
 
     # Apart, so that what is saved on matched operators cannot hide the time of one that is priced too low.
     arithmetic_ms = max(matched_ms, matched_price) + max(other_ms, stock.arithmetic_ms - matched_price)
-    arithmetic_ms = max(arithmetic_ms, matched_ms + other_ms + submission.replayed_ms)
     plumbing = [step for step in submission.steps if not (step.products or step.elementwise)]
-    copies_ms = max(sum(step.ms for step in plumbing if step.name), stock.moved_ms)
+    # A graph's steps have no times. Its casts cost at least their bytes, which a cheaper dtype must not pay for.
+    untimed_bytes = sum(step.calls * step.moved * (step.element_bytes + 2) for step in plumbing if not step.ms)
+    replayed_copies_ms = min(submission.replayed_ms, untimed_bytes / bytes_per_ms)
+    arithmetic_ms = max(arithmetic_ms, matched_ms + other_ms + submission.replayed_ms - replayed_copies_ms)
+    copies_ms = max(replayed_copies_ms + sum(step.ms for step in plumbing if step.name), stock.moved_ms)
     # Allocations and fills take time, but are not work that a kernel should take over.
     whole_ms = max(sum(step.ms for step in reference.steps if step.name), SHORTEST_MS)
     return Charge(

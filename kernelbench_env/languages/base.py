@@ -86,7 +86,12 @@ class CompilerFailed(Exception):
     """Marks an error from inside a compiler, whose type may be anything. The error is its cause."""
 
 
-def noted_compiler(compiler: Callable[..., Any], events: LanguageEvents, *unmarked: type[Exception]) -> Any:
+def noted_compiler(
+    compiler: Callable[..., Any],
+    events: LanguageEvents,
+    marker: type[Exception] = CompilerFailed,
+    *unmarked: type[Exception],
+) -> Any:
     @functools.wraps(compiler)
     def noted(*args: Any, **kwargs: Any) -> Any:
         events.compiling(True)
@@ -95,7 +100,7 @@ def noted_compiler(compiler: Callable[..., Any], events: LanguageEvents, *unmark
         except unmarked:
             raise
         except Exception as error:
-            raise CompilerFailed(str(error)) from error
+            raise marker(str(error)) from error
         finally:
             events.compiling(False)
 

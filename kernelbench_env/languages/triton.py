@@ -11,7 +11,6 @@ from typing import Any
 
 from kernelbench_env.languages.base import (
     CANARY_PROBLEM,
-    CompilerFailed,
     KernelLanguage,
     LanguageEvents,
     noted_compiler,
@@ -34,6 +33,10 @@ class ModelNew(torch.nn.Module):
         square_plus_one[(x.numel() // 256,)](x, y)
         return y
 """
+
+
+class TritonCompileError(Exception):
+    """Triton needs no GPU to compile, so this is final wherever it is raised."""
 
 
 class Triton(KernelLanguage):
@@ -61,7 +64,7 @@ class Triton(KernelLanguage):
         import triton
 
         # The autotuner skips a configuration by the type of its error.
-        compile_kernel = noted_compiler(triton.compiler.compile, events, triton.TritonError)
+        compile_kernel = noted_compiler(triton.compiler.compile, events, TritonCompileError, triton.TritonError)
 
         def compile_and_attribute(src: Any, *args: Any, **kwargs: Any) -> Any:
             kernel = compile_kernel(src, *args, **kwargs)
@@ -77,7 +80,7 @@ class Triton(KernelLanguage):
             return False
         import triton
 
-        return isinstance(error, CompilerFailed | triton.TritonError)
+        return isinstance(error, TritonCompileError | triton.TritonError)
 
     def compile_only(self, capability: str) -> None:
         """An autotuned kernel is compiled in every configuration."""

@@ -1,5 +1,7 @@
 """Inputs, the reference and its calibrated tolerance, without a runner."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -30,6 +32,12 @@ def test_half_precision_narrows_floats_only(make_device):
 def test_every_call_has_new_inputs(make_device):
     reference = Reference(make_problem("return x + 1"), make_device())
     assert not torch.equal(reference.run(NATIVE).inputs[0], reference.run(NATIVE).inputs[0])
+
+
+def test_a_case_is_freed_without_the_collector(make_device):
+    reference = Reference(make_problem("return {'out': [x + 1]}"), make_device())
+    output = weakref.ref(reference.run(SIGNED).expected[0])
+    assert output() is None
 
 
 def test_a_reference_that_works_in_place_still_gives_the_inputs_that_it_got(make_device):

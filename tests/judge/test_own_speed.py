@@ -46,6 +46,11 @@ def test_library_work_costs_at_least_what_it_costs_the_reference(submission, pai
     assert (found.paid_ms, found.share) == pytest.approx((paid_ms, share))
 
 
+def test_a_graph_does_not_hide_its_casts():
+    steps = step("mm", 0, products=100 * N), step("copy", 0, moved=N)
+    assert charge(REFERENCE, Profile(steps=steps, replayed_ms=5, own_ms=1), bytes_per_ms=6 * N).paid_ms == 10
+
+
 def test_an_operator_is_matched_with_the_one_that_was_called_the_same_way():
     slow_bias = step("add", 3, elementwise=N).model_copy(update={"called_as": "aten::conv2d"})
     assert charge(Profile(steps=(slow_bias, BIAS)), Profile(steps=(BIAS,), own_ms=1)).paid_ms == 2

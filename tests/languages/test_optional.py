@@ -10,6 +10,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 
+SLIPS = {"tilelang": "T.call_extern(dtype, 'missing', gap)", "cute": "gap.missing"}
 MODULES = {"tilelang": "tilelang", "cute": "cutlass"}
 
 
@@ -21,13 +22,13 @@ def test_a_missing_compiler_is_named_with_its_extra(language, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("language", "slip"), [("tilelang", "threads=0"), ("cute", "gap.missing")])
-async def test_the_worked_example_is_all_own_work(language, slip, cache_dir):
+@pytest.mark.parametrize("language", MODULES)
+async def test_the_worked_example_is_all_own_work(language, cache_dir):
     if not importlib.util.find_spec(MODULES[language]):
         pytest.skip(f"needs the {language} extra")
     source, solution = BUNDLED[language].canary()
     problem = Problem(id="example", name="example", source=source)
-    broken = solution.replace("threads=256" if language == "tilelang" else "gap * gap", slip)
+    broken = solution.replace("gap * gap", SLIPS[language])
     async with open_scorer(ScoringSettings(devices="cuda:0", language=language, cache_dir=cache_dir)) as scorer:
         good, failed = await scorer.score(problem, solution), await scorer.score(problem, broken)
     print(good.model_dump_json(), failed.feedback)
