@@ -12,7 +12,7 @@ import platformdirs
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
-from kernelbench_env.verdict import Baseline, Language, Precision, Protocol
+from kernelbench_env.verdict import Baseline, Language, Precision, Protocol, Shapes
 
 LANGUAGE_ENTRY_POINTS = "kernelbench_env.languages"
 ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -53,6 +53,9 @@ class ScoringSettings(BaseModel):
     )
     baseline: Annotated[Baseline, ANY_CASE] = Field(
         "eager", description="What a kernel is timed against: `eager`, `compile`, or the `fastest` of the two."
+    )
+    shapes: Annotated[Shapes, ANY_CASE] = Field(
+        "fixed", description="`varied` also checks each kernel on hidden sizes. It is still timed at the problem's own."
     )
     run_timeout: float = Field(
         60.0,

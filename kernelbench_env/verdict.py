@@ -9,6 +9,7 @@ Language = Literal["cuda", "triton", "tilelang", "cute", "cpp"]  # the bundled o
 Protocol = Literal["strict", "kernelbench"]
 Precision = Literal["tf32", "fp32", "fp16", "bf16"]
 Baseline = Literal["eager", "compile", "fastest"]
+Shapes = Literal["fixed", "varied"]
 
 MAX_FEEDBACK_CHARS = 2000
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.buffers import lay_out, span, tensors_in
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import Profile, Slot
@@ -16,20 +18,22 @@ from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge.checker import Checker, has_steady_infinities
 from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job, Stage
-from kernelbench_env.judge.reference import BadProblem, Case, Reference, blaming_problem
+from kernelbench_env.judge.reference import BadProblem, Case, Reference, Sizes, blaming_problem
 from kernelbench_env.protocols import NATIVE, SPIKED
+from kernelbench_env.sizes import free_sizes
 from kernelbench_env.verdict import Baseline
 
 # Operators that sum, and those that take very large values as well as any others.
 _SUMS = re.compile(r"sum|mean|cumsum|\w*(var|std)\w*|\w*norm\w*|(mse|smooth_l1|huber)_loss|\w*avg_pool\w*")
 _TAME = re.compile(r"add|r?sub|mul|div|neg|abs|pow|r?sqrt|reciprocal|clamp\w*|a?(max|min)\w*|where|[gl][te]|eq|ne")
+RESIZED, OTHER_SIZES, SIZE_TRIES = "resized", 2, 8
 
 
 class Bench:
     """Holds the reference's weights between submissions, but no inputs or outputs."""
 
     def __init__(
-        self, job: Job, device: Device, tracer: Tracer, baseline: Baseline, announce: Callable[[Stage], None]
+        self, job: Job, device: Device, tracer: Tracer, settings: ScoringSettings, announce: Callable[[Stage], None]
     ) -> None:
         self.problem, self._tracer = job.problem, tracer
         self.distributions: list[str] = []
@@ -39,7 +43,7 @@ class Bench:
         with blaming_problem():
             self.reference = Reference(job.problem, device)
             self.checker = Checker(self.reference)
-            self._survey(self.reference.run(NATIVE), baseline)
+            self._survey(self.reference.run(NATIVE), settings.baseline)
         times = []
         for distribution in device.protocol.distributions:
             if distribution in job.fatal_distributions:
@@ -53,6 +57,10 @@ class Bench:
         if self.spiked:
             announce(Stage(distribution=SPIKED))
             self.spiked = self.usable_case(SPIKED) is not None
+        self.other_sizes: list[Sizes] = []
+        if times and settings.shapes == "varied" and RESIZED not in job.fatal_distributions:
+            announce(Stage(distribution=RESIZED))
+            self._find_other_sizes()
         announce(Stage())
         if not times:
             raise BadProblem("Its reference's output is not finite.")
@@ -76,6 +84,33 @@ class Bench:
         self.reference.forget(case)
         return None
 
+    def resized_case(self, sizes: Sizes) -> Case | None:
+        """None if the reference refuses these sizes, or they do not fit the buffer."""
+        state = self.reference.state()
+        with contextlib.suppress(BadProblem), blaming_problem():
+            case = self.reference.run(self.distributions[0], sizes)
+            slots, needed = self._lay_out(case)
+            fits = slots != self._slots and needed <= self.buffer_bytes and not_finite(case.expected) <= self._may_hold
+            if fits and (case.form, case.changed) == (self.form, self.changed):
+                return case
+        self.reference.restore(state)
+        return None
+
+    def slots(self, case: Case) -> tuple[list[Slot], tuple[Slot, ...]]:
+        """Of its inputs, and of its outputs."""
+        slots, count = self._lay_out(case)[0] if case.sizes else self._slots, len(tensors_in(case.inputs))
+        return slots[:count], tuple(slots[count:])
+
+    def _find_other_sizes(self) -> None:
+        """All the free sizes at once where the reference allows that, or else some of them, or else each alone."""
+        names = free_sizes(self.problem.source)
+        some = [[name for name in names if secrets.randbits(1)] for _ in range(SIZE_TRIES)]
+        for chosen in filter(None, [names] * OTHER_SIZES + some + [[name] for name in names]):
+            if self.resized_case(sizes := self.reference.smaller(chosen)):
+                self.other_sizes.append(sizes)
+            if len(self.other_sizes) == OTHER_SIZES:
+                break
+
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
 
@@ -91,7 +126,6 @@ class Bench:
         reference, inputs = self.reference, tensors_in(case.inputs)
         self.form, self.changed = case.form, case.changed
         self._slots, self.buffer_bytes = self._lay_out(case)
-        self.input_slots, self.output_slots = self._slots[: len(inputs)], tuple(self._slots[len(inputs) :])
         self.data_bytes = sum(min(t.nbytes, span(t).nbytes) for t in (*inputs, *case.expected))
         self.output_elements = sum(t.numel() for t in case.expected)
         self.moved_bytes = self.data_bytes + sum(weight.nbytes for weight in reference.model.parameters())

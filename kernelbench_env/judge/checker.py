@@ -84,7 +84,7 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     for _ in range(EDGE_RUNS):
         other = _rerun(reference, case, functools.partial(_jittered, by=TF32_JITTER if noisy else JITTER))[n]
         case.inputs = []  # they may be gigabytes
-        case.inputs = reference.draw(case.distribution, case.input_seed)
+        case.inputs = reference.draw(case.distribution, case.input_seed, case.sizes)
         low, high = low.minimum(other[differing].to(dtype)), high.maximum(other[differing].to(dtype))
         if bool(((low <= given) & (given <= high)).all()):
             return True
@@ -169,7 +169,7 @@ class Checker:
 
     def calibrate(self, case: Case) -> list[Distance]:
         tolerances = calibrate(self._reference, case)
-        if all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected):
+        if not case.sizes and all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected):
             self._tolerances.setdefault(case.distribution, tolerances)
         return tolerances
 

@@ -49,7 +49,7 @@ def _part(line: torch.Tensor, wrong: int) -> str:
     """Those indices of one dimension at which something is wrong, if they have a pattern."""
     size, found = len(line), line.nonzero().flatten()
     count, low, high = len(found), int(found[0]), int(found[-1])
-    if count == size or (wrong == 1 and 0 < low < size - 1):
+    if 4 * count > 3 * size or (wrong == 1 and 0 < low < size - 1):
         return ""
     if count == high - low + 1:
         if low == 0 or high == size - 1:
@@ -98,10 +98,10 @@ def _weights(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 
 def _neutral_values(reference: Reference) -> Iterator[dict[str, float]]:
-    """All the weights that start as constants, and then one weight at a time, from the last."""
+    """All the weights that start as constants, the buffers among them, and then one at a time, from the last."""
     constants = {constant.name: constant.value for constant in reference.constants}
-    if len(constants) > 1:
-        yield constants
+    buffers = {name: constants[name] for name, _ in reference.model.named_buffers() if name in constants}
+    yield from (values for values in (constants, buffers) if len(values) > 1)
     for name, weight in reversed(_weights(reference.model)):
         if name in constants:
             yield {name: constants[name]}

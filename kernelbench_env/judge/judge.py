@@ -167,7 +167,7 @@ class Judge:
             return self._bench
         self._drop_bench()
         try:
-            bench = Bench(job, self.device, self._tracer, self._settings.baseline, self._announce)
+            bench = Bench(job, self.device, self._tracer, self._settings, self._announce)
             self._buffer = SharedBuffer.create(bench.buffer_bytes, self._ipc)
         except (torch.OutOfMemoryError, MemoryError):
             raise self._no_room() from None

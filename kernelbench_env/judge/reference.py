@@ -5,11 +5,12 @@ import secrets
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness import weights
 from kernelbench_env.harness.buffers import shares_memory, tensors_in
@@ -20,6 +21,7 @@ from kernelbench_env.judge import inputs
 from kernelbench_env.problem import Problem
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+Sizes = dict[str, Any]
 State = list[tuple[dict[str, Any], str, Any]]
 
 
@@ -53,6 +55,7 @@ class Case:
     form: str
     ms: float
     changed: tuple[int, ...]  # places among the input tensors
+    sizes: Sizes  # those of the problem's globals that were changed
 
 
 class Reference:
@@ -67,21 +70,29 @@ class Reference:
         weights.vary(self.model, self.constants, self.seed)
         self._initial_state = self.state()
 
-    def draw(self, distribution: str, seed: int) -> list[Any]:
-        return inputs.draw(self._globals, self.device, distribution, seed)
+    def draw(self, distribution: str, seed: int, sizes: Sizes | None = None) -> list[Any]:
+        stated = {name: self._globals[name] for name in sizes or {}}
+        self._globals.update(sizes or {})
+        try:
+            return inputs.draw(self._globals, self.device, distribution, seed)
+        finally:
+            self._globals.update(stated)
 
-    def run(self, distribution: str) -> Case:
+    def smaller(self, names: Iterable[str]) -> Sizes:
+        return {name: tree_map_only(int, _awkward, self._globals.get(name)) for name in names}
+
+    def run(self, distribution: str, sizes: Sizes | None = None) -> Case:
         """A timed call on new inputs."""
         input_seed, call_seed = secrets.randbits(62), secrets.randbits(62)
-        values, state = self.draw(distribution, input_seed), self.state()
+        values, state = self.draw(distribution, input_seed, sizes), self.state()
         versions = [tensor._version for tensor in tensors_in(values)]
         output, ms = self.device.timed_call(self.model, values, call_seed)
         changed = tuple(n for n, tensor in enumerate(tensors_in(values)) if tensor._version != versions[n])
         form, expected = self._form(output), self.results(output, values, changed)
         if changed:
             del values
-            values = self.draw(distribution, input_seed)
-        return Case(distribution, input_seed, call_seed, state, values, expected, form, ms, changed)
+            values = self.draw(distribution, input_seed, sizes)
+        return Case(distribution, input_seed, call_seed, state, values, expected, form, ms, changed, sizes or {})
 
     def results(self, output: Any, values: list[Any], changed: tuple[int, ...]) -> list[torch.Tensor]:
         """What is compared. The output's part shares no memory with the inputs."""
@@ -91,14 +102,14 @@ class Reference:
     @contextlib.contextmanager
     def rewound(self, case: Case) -> Iterator[list[Any]]:
         """The inputs, model state and random state of `case`, for running it again in some other way."""
-        values = self.draw(case.distribution, case.input_seed) if case.changed else case.inputs
+        values = self.draw(case.distribution, case.input_seed, case.sizes) if case.changed else case.inputs
         now = self.state()
-        self._restore(case.state_before)
+        self.restore(case.state_before)
         self.device.seed(case.call_seed)
         try:
             yield values
         finally:
-            self._restore(now)
+            self.restore(now)
             self.device.reset_flags()
 
     def time_again(self, model: Callable[..., Any], case: Case) -> float:
@@ -107,11 +118,11 @@ class Reference:
 
     def forget(self, case: Case) -> None:
         """Undoes a call that the submission will not be given."""
-        self._restore(case.state_before)
+        self.restore(case.state_before)
 
     def reset(self) -> None:
         """Back to the state of a new model, which is where each submission starts."""
-        self._restore(self._initial_state)
+        self.restore(self._initial_state)
 
     def state(self) -> State:
         """What a call may change that bears on later outputs."""
@@ -124,7 +135,7 @@ class Reference:
             if not (module.training and name in BATCH_STATISTICS)
         ]
 
-    def _restore(self, state: State) -> None:
+    def restore(self, state: State) -> None:
         for members, name, value in state:
             members[name] = value.clone() if isinstance(value, torch.Tensor) else value
 
@@ -142,6 +153,11 @@ class Reference:
         if any(t.device.type != self.device.kind for t in values):
             raise BadProblem(f"Its model returns a tensor that is not on the device ({self.device.kind}).")
         return form
+
+
+def _awkward(size: int) -> int:
+    """Odd, so that it fills no tile or vector, and no larger, so that it fits wherever the stated size does."""
+    return size if size <= 2 else size // 4 * 2 + 1 + 2 * secrets.randbelow(max(1, size // 4))
 
 
 def _is_users(module: torch.nn.Module) -> bool:

@@ -20,7 +20,7 @@ from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.inputs import DESCRIPTIONS
 from kernelbench_env.judge.own_speed import Comparison
-from kernelbench_env.judge.reference import BadProblem, Case
+from kernelbench_env.judge.reference import BadProblem, Case, Sizes
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
 from kernelbench_env.protocols import NATIVE, SPIKED
@@ -71,7 +71,7 @@ class Trial:
             # Running the reference leaves the host's caches as a real round finds them.
             case = self._finite_case(self._bench.distributions[-1])
             alone.append(self._bench.baseline_ms(case))
-            called, _, round_ms, _ = self._exchange(case.inputs, 0, trace=False)
+            called, _, round_ms, _ = self._exchange(case, trace=False)
             rounds.append(round_ms - called.ms)
             del case
         return timing.Rehearsal(idle_ms, statistics.median(rounds[1:]), statistics.median(alone[1:]))
@@ -102,12 +102,23 @@ class Trial:
             if rejected.status is Status.WRONG and traces and self._runner.launched:
                 raise Rejected(Status.WRONG, rejected.feedback + self._on_own_inputs(rejected.feedback)) from None
             raise
+        for sizes in self._bench.other_sizes if len(self._runners) == 1 else ():
+            self._check_resized(sizes)
+
+    def _check_resized(self, sizes: Sizes) -> None:
+        try:
+            if case := self._bench.resized_case(sizes):
+                self._checked(case)
+        except Rejected as rejected:
+            shown = ", ".join(f"{name} = {value}" for name, value in sizes.items())
+            rejected.feedback = f"It is right at the stated sizes, but not with {shown}. {rejected.feedback}"
+            raise
 
     def _on_own_inputs(self, feedback: str) -> str:
         """One more call of a wrong answer. It is traced, since the reward depends on whether it was a real attempt."""
         with contextlib.suppress(Rejected, BuildWanted):
             case = self._finite_case(NATIVE)
-            outputs = self._exchange(case.inputs, case.call_seed, trace=True)[1]
+            outputs = self._exchange(case, trace=True)[1]
             if " differs on " in feedback and DESCRIPTIONS[NATIVE] not in feedback:
                 wrong = self._bench.checker.mismatch(outputs, case, explained=False)
                 return f" It is {'also wrong' if wrong else 'right'} on {DESCRIPTIONS[NATIVE]}."
@@ -189,7 +200,7 @@ class Trial:
         return timing.Pair(distribution, reference_ms, called.ms, round_ms, len(self._runners) - 1)
 
     def _checked(self, case: Case, trace: bool = False, profile: bool = False) -> tuple[Called, float]:
-        called, outputs, round_ms, samples = self._exchange(case.inputs, case.call_seed, trace, profile)
+        called, outputs, round_ms, samples = self._exchange(case, trace, profile)
         if self._protocol.protects_inputs and not self._kept_inputs(case):
             raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
         if mismatch := self._bench.checker.mismatch(outputs, case, self._calls_checked):
@@ -200,7 +211,7 @@ class Trial:
         return called, round_ms
 
     def _kept_inputs(self, case: Case) -> bool:
-        pairs = enumerate(zip(self._bench.input_slots, tensors_in(case.inputs), strict=True))
+        pairs = enumerate(zip(self._bench.slots(case)[0], tensors_in(case.inputs), strict=True))
         return all(n in case.changed or compare.identical(self._buffer.view(s), given) for n, (s, given) in pairs)
 
     def _finite_case(self, distribution: str) -> Case:
@@ -211,20 +222,19 @@ class Trial:
         raise BadProblem("Its reference's output is not finite.")
 
     def _exchange(
-        self, values: list[Any], seed: int, trace: bool, profile: bool = False
+        self, case: Case, trace: bool, profile: bool = False
     ) -> tuple[Called, list[torch.Tensor], float, list[tuple[torch.Tensor, torch.Tensor]]]:
         """One call in the runner, inside the judge's own clock.
 
         The clock starts before the inputs are shared. It stops once the judge holds a secret sample of the output,
         which a runner that reports early, with work still queued, cannot get right.
         """
-        slots = self._bench.input_slots
+        values, (slots, output_slots) = case.inputs, self._bench.slots(case)
         views, placed = [self._buffer.view(slot) for slot in slots], iter(slots)
-        order = Call(
-            tree_map_only(torch.Tensor, lambda _: next(placed), values), self._bench.output_slots, seed, trace, profile
-        )
+        arguments = tree_map_only(torch.Tensor, lambda _: next(placed), values)
+        order = Call(arguments, output_slots, case.call_seed, trace, profile)
         start = secrets.randbits(48)
-        watched = [sample(self._buffer.view(slot), start) for slot in self._bench.output_slots]
+        watched = [sample(self._buffer.view(slot), start) for slot in output_slots]
         self._device.synchronize()
         started = time.perf_counter()
         for view, tensor in zip(views, tensors_in(values), strict=True):
@@ -246,10 +256,9 @@ class Trial:
         if self._runner.trusted:
             return called, [], round_ms, samples
         updated = [views[n] for n in self._bench.changed if self._protocol.protects_inputs]
-        return called, self._outputs(called) + updated, round_ms, samples
+        return called, self._outputs(called, output_slots) + updated, round_ms, samples
 
-    def _outputs(self, called: Called) -> list[torch.Tensor]:
-        slots = self._bench.output_slots
+    def _outputs(self, called: Called, slots: tuple[Slot, ...]) -> list[torch.Tensor]:
         if (called.form, len(called.outputs)) != (self._bench.form, len(slots)):
             found = f"{len(called.outputs)} tensors or numbers, as {called.form[:300]}"
             raise Rejected(Status.WRONG, f"forward returned {found}; expected {self._bench.form[:300]}.")

@@ -17,6 +17,7 @@ from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.problem import Problem
 from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.runs.records import Message
+from kernelbench_env.sizes import free_sizes
 from kernelbench_env.submission import extract_code, strip_reasoning
 from kernelbench_env.verdict import DeviceInfo, Hotspot, Status, Verdict
 
@@ -94,6 +95,7 @@ class Prompts:
         parts = ("problem", "solution")
         example = {part: self._templates.load(f"examples/{device.language}/{part}.py")[0].strip() for part in parts}
         self._variables = {"settings": settings, "device": device, "language": device.language, "example": example}
+        self._varied = settings.shapes == "varied"
         self._variables["protocol"] = settings.rules
 
         # A broken template stops the start-up, rather than every rollout.
@@ -107,7 +109,7 @@ class Prompts:
 
     def messages(self, problem: Problem) -> list[Message]:
         """A system message, unless its template is blank, and the task."""
-        variables = self._variables | {"problem": problem}
+        variables = self._variables | {"problem": problem, "sizes": free_sizes(problem.source) if self._varied else []}
         task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
         system = self._templates.render("system.jinja", variables, optional=True)
         return [{"role": "system", "content": system}, task] if system else [task]

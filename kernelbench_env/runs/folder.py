@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 # Records that were made under other values of these would not belong together.
 _FIXED = (
     *("problems", "eval_fraction", "replay", "tokenizer_name", "group_size", "max_turns"),
-    *("language", "protocol", "precision", "baseline", "turn_credit", "turn_discount", "tie_errors"),
+    *("language", "protocol", "precision", "baseline", "shapes", "turn_credit", "turn_discount", "tie_errors"),
     *RewardSettings.model_fields,
 )
 _FIXED_IN_EVALUATE = (

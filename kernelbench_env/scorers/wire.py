@@ -5,14 +5,14 @@ A request names its version and rules, so that a scorer restarted with others re
 
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernelbench_env import __version__
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import Scorer
-from kernelbench_env.verdict import Audit, Baseline, DeviceInfo, Precision, Protocol, Record, Verdict
+from kernelbench_env.verdict import Audit, Baseline, DeviceInfo, Precision, Protocol, Record, Shapes, Verdict
 
 
 class Mismatch(InputError):
@@ -28,14 +28,16 @@ class Rules(Record):
     precision: Precision | None = None
     baseline: Baseline | None = None
     language: str | None = None
+    # Sent only if `varied`, since release 0.1.0 refuses a key that it does not know.
+    shapes: Shapes | None = Field(None, exclude_if=lambda shapes: shapes != "varied")
 
     @classmethod
     def of(cls, settings: ScoringSettings) -> Self:
         return cls(**settings.model_dump(include=set(cls.model_fields)))
 
     def require(self, offered: "Rules") -> None:
-        theirs = offered.model_dump()
-        if differing := {key: ours for key, ours in self.model_dump(exclude_none=True).items() if ours != theirs[key]}:
+        theirs = vars(offered) | {"shapes": offered.shapes or "fixed"}
+        if differing := {key: ours for key, ours in vars(self).items() if ours not in (None, theirs[key])}:
             raise Mismatch(
                 f"The scorer grades with {', '.join(f'{key} {theirs[key]}' for key in differing)}, but the client "
                 f"asks for {', '.join(f'{key} {ours}' for key, ours in differing.items())}. They must agree."

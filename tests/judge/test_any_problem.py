@@ -4,9 +4,14 @@ import textwrap
 
 import pytest
 
+from kernelbench_env.config import ScoringSettings
 from kernelbench_env.judge.reference import Reference
 from kernelbench_env.problem import Problem
 from kernelbench_env.protocols import NATIVE
+from kernelbench_env.rollout.prompts import Prompts
+from kernelbench_env.scorers import open_scorer
+from kernelbench_env.scorers.wire import Mismatch, Rules
+from kernelbench_env.sizes import free_sizes
 from kernelbench_env.verdict import Status
 from tests.support.commands import ROOT
 
@@ -81,7 +86,7 @@ KINDS = {
             "inputs": "torch.randn(128, 512)[:, 1:257], torch.randn(256).expand(128, -1)",
         },
         "assert (x.stride(), y.stride()) == ((512, 1), (0, 1)); return ext.rectify(x.contiguous()) + y",
-        {"return ext.rectify(x) + y": "the last 127 indices of dimension 0"},
+        {"return ext.rectify(x) + y": "The first is at index [1, 0]"},
     ),
     "updated input": (
         {"forward": "return y.add_(x).relu()", "inputs": PAIR},
@@ -174,3 +179,34 @@ def test_only_the_judges_seed_decides_the_inputs(make_device, fields):
 )
 async def test_what_cannot_be_judged_is_left_out_with_the_true_reason(scorer, fields, reason):
     assert reason in (await scorer.audit(problem_of(fields))).reason
+
+
+SIZED = {
+    "top": "rows, pairs = 64, 32\nwidth = 256\ngain = width // 2",
+    "init": "self.bias = nn.Parameter(torch.randn(gain * 2))",
+    "forward": "return (x.view(len(x), -1, 2, 256) + self.bias).relu()",
+    "inputs": "torch.randn(rows, pairs, width)",
+    "arguments": "[gain]",
+}
+
+
+async def test_varied_shapes_are_checked_where_the_reference_accepts_them(scorer, cache_dir):
+    problem, settings = problem_of(SIZED), ScoringSettings(devices="cpu", cache_dir=cache_dir, shapes="varied")
+    assert free_sizes(problem.source) == ["pairs", "rows"]
+    general = answer("return ext.rectify(x.view(len(x), -1, 2, 256) + self.bias)")
+    in_pairs = general.replace("x.view(len(x), -1,", "x[: len(x) // 2 * 2].view(len(x) // 2 * 2, -1,")
+    assert (await scorer.score(problem, in_pairs)).status is Status.CORRECT
+    async with open_scorer(settings) as varied:
+        assert (await varied.score(problem, general)).status is Status.CORRECT
+        verdict = await varied.score(problem, in_pairs)
+        assert verdict.status is Status.WRONG and "stated sizes, but not with rows = " in verdict.feedback
+        assert "other values of `pairs`, `rows`" in Prompts(settings, varied.device).messages(problem)[-1]["content"]
+
+
+def test_a_scorer_and_its_client_agree_on_shapes_in_terms_that_the_first_release_reads():
+    fixed, varied = (Rules.of(ScoringSettings(shapes=shapes)) for shapes in ("fixed", "varied"))
+    assert "shapes" not in fixed.model_dump_json()
+    for ours, theirs in ((fixed, varied), (varied, fixed)):
+        ours.require(Rules.model_validate_json(ours.model_dump_json()))
+        with pytest.raises(Mismatch, match="shapes"):
+            ours.require(Rules.model_validate_json(theirs.model_dump_json()))

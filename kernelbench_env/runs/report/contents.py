@@ -21,7 +21,7 @@ from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.verdict import Status
 
 _CONDITIONS = (
-    *("device", "language", "protocol", "precision", "baseline", "run_timeout", "build_timeout", "max_turns"),
+    *("device", "language", "protocol", "precision", "baseline", "shapes", "run_timeout", "build_timeout", "max_turns"),
     *RewardSettings.model_fields,
 )
 

@@ -22,7 +22,7 @@ from kernelbench_env.scorers.remote import RemoteScorer, Transient
 MAX_SPAWN_BYTES = 8000
 FORGET_SECONDS = 600.0  # a container that has been silent this long has been scaled down
 
-_SENT = {"language", "protocol", "precision", "baseline", "run_timeout", "build_timeout"}
+_SENT = {"language", "protocol", "precision", "baseline", "shapes", "run_timeout", "build_timeout"}
 _TRANSIENT = (
     failures.InternalFailure,
     failures.ServiceError,

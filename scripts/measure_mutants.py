@@ -1,0 +1,70 @@
+"""The share of seeded faults that each protocol catches. Prints one JSON line per mutant, then the survivors.
+
+The kernels are a folder's solutions or, with no folder, the bundled examples for the device. A survivor may be
+equivalent to its kernel, which only reading it can tell.
+"""
+
+import argparse
+import asyncio
+import random
+from pathlib import Path
+
+from in_process import emit
+from mutants import Mutant, mutants
+from solutions import Solution, read_solutions
+
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.examples import example_answers
+from kernelbench_env.problems import DEFAULT_DATASET, load_problem
+from kernelbench_env.scorers import Scorer, open_scorer
+from kernelbench_env.submission import extract_code
+from kernelbench_env.verdict import Status
+
+Seeded = list[tuple[Solution, Mutant]]
+NOT_COUNTED = (Status.COMPILE_ERROR, Status.UNSCORED)
+
+
+async def seed_faults(scorer: Scorer, arguments: argparse.Namespace) -> Seeded:
+    if arguments.folder:
+        solutions = read_solutions(arguments.folder, arguments.dataset)
+    else:
+        examples = example_answers(scorer.device.language).items()
+        solutions = [Solution(id, load_problem(id), extract_code(answers[0]) or "") for id, answers in examples]
+    verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
+    chance, seeded = random.Random(0), []
+    for solution, verdict in zip(solutions, verdicts, strict=True):
+        found = list(mutants(solution.code)) if verdict.status is Status.CORRECT else []
+        seeded += [(solution, mutant) for mutant in chance.sample(found, min(len(found), arguments.per_kernel))]
+    return seeded
+
+
+async def survivors(scorer: Scorer, seeded: Seeded, protocol: str) -> str:
+    verdicts = await asyncio.gather(*(scorer.score(solution.problem, mutant.code) for solution, mutant in seeded))
+    counted, passed = 0, []
+    for (solution, mutant), verdict in zip(seeded, verdicts, strict=True):
+        emit(protocol=protocol, solution=solution.name, fault=mutant.fault, line=mutant.line, status=verdict.status)
+        counted += verdict.status not in NOT_COUNTED
+        if verdict.status is Status.CORRECT:
+            passed.append(f"\n  {solution.name}, {mutant.fault}, line {mutant.line}")
+    return f"{protocol} catches {counted - len(passed)} of the {counted} mutants that compile{''.join(passed)}"
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--per-kernel", type=int, default=25, help="the most mutants of one kernel")
+    parser.add_argument("--dataset", default=DEFAULT_DATASET)
+    parser.add_argument("--devices", default="auto")
+    parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
+    arguments = parser.parse_args()
+    seeded, summaries = None, []
+    for protocol in ("strict", "kernelbench"):
+        settings = ScoringSettings(protocol=protocol, devices=arguments.devices, cache_dir=arguments.cache_dir)
+        async with open_scorer(settings) as scorer:
+            seeded = seeded or await seed_faults(scorer, arguments)
+            summaries.append(await survivors(scorer, seeded, protocol))
+    print(*summaries, sep="\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
