@@ -7,8 +7,8 @@ import torch
 from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.judge import checker
 from kernelbench_env.judge.bench import Bench
-from kernelbench_env.judge.compare import Distance, distance, working_dtype
-from kernelbench_env.judge.reference import Case
+from kernelbench_env.judge.compare import EXACT, Distance, distance, is_discrete, working_dtype
+from kernelbench_env.judge.reference import Case, Reference
 
 # A wrong answer must miss by this many tolerances, so that its rejection does not hang on the luck of a draw.
 MARGIN = 1.5
@@ -23,7 +23,7 @@ REASONS = {
 
 def objection(bench: Bench) -> str | None:
     """Why the problem is not fit to train on, if it is not."""
-    passing = dict.fromkeys(REASONS)
+    reference, passing = bench.reference, dict.fromkeys(REASONS)
     least_noise = float("inf")
     for distribution in bench.distributions * DRAWS:
         if not passing:
@@ -32,12 +32,16 @@ def objection(bench: Bench) -> str | None:
         del case  # its inputs may be gigabytes
         if other is None or (case := bench.usable_case(distribution)) is None:
             continue
-        errors = {name: _errors(answer, case) for name, answer in trivial_answers(case, other) if name in passing}
+        errors = {
+            name: _errors(reference, answer, case) for name, answer in trivial_answers(case, other) if name in passing
+        }
         del other
-        with bench.reference.rewound(case) as values:
-            bench.reference.device.seed(case.call_seed + 1)
-            reseeded = _errors(bench.reference.results(bench.reference.model(*values), values, case.changed), case)
-        tolerances = checker.calibrate(bench.reference, case)
+        with reference.rewound(case) as values:
+            reference.device.seed(case.call_seed + 1)
+            reseeded = list(
+                map(distance, reference.results(reference.model(*values), values, case.changed), case.expected)
+            )
+        tolerances = checker.calibrate(reference, case)
         if not _within(reseeded, tolerances, 1.0):
             return "Its output depends on random numbers, which a kernel cannot draw as torch does."
         least_noise = min(least_noise, max(tolerance.aggregate for tolerance in tolerances))
@@ -61,8 +65,12 @@ def trivial_answers(case: Case, other: list[torch.Tensor]) -> Iterator[tuple[str
         yield "input", [min(inputs, key=lambda tensor: distance(tensor, e).aggregate) for inputs, e in pairs]
 
 
-def _errors(answer: list[torch.Tensor], case: Case) -> list[Distance]:
-    return [distance(actual, expected) for actual, expected in zip(answer, case.expected, strict=True)]
+def _errors(reference: Reference, answer: list[torch.Tensor], case: Case) -> list[Distance]:
+    def error(n: int) -> Distance:
+        excused = is_discrete(case.expected[n].dtype) and checker.only_on_edges(reference, case, n, answer[n], False)
+        return EXACT if excused else distance(answer[n], case.expected[n])
+
+    return list(map(error, range(len(answer))))
 
 
 def _within(errors: list[Distance], tolerances: list[Distance], margin: float) -> bool:

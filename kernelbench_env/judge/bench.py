@@ -46,7 +46,8 @@ class Bench:
             self._survey(self.reference.run(NATIVE), settings.baseline)
         times = []
         for distribution in device.protocol.distributions:
-            if distribution in job.fatal_distributions:
+            # Where NaN belongs in the output, it would also hide inputs that are outside the reference's domain.
+            if distribution in job.fatal_distributions or ("nan" in self._may_hold and distribution != NATIVE):
                 continue
             announce(Stage(distribution=distribution))
             if case := self.usable_case(distribution):

@@ -128,11 +128,14 @@ def _truncating(reference: Reference, values: list[Any]) -> Any:
 def _jittered(reference: Reference, values: list[Any], by: float | None = None) -> Any:
     """Inputs moved by a few units in the last place show how far the computation amplifies rounding.
 
-    Only an explicit amount moves inputs in half precision, whose rounding the run in fp32 shows.
+    An explicit amount also moves inputs in half precision, whose rounding the run in fp32 otherwise shows. It leaves
+    whole numbers alone: they are exact, so `==` on them has no edge.
     """
     generator = torch.Generator(reference.device.kind).manual_seed(secrets.randbits(62))
     for tensor in tensors_in(values):
         if tensor.dtype == torch.float32 or (by and not compare.is_discrete(tensor.dtype) and not tensor.is_complex()):
+            if by and not span(tensor)[-4096:].frac().any():
+                continue
             amount = max(by or JITTER, 2 * torch.finfo(tensor.dtype).eps)
             for _, piece, _ in chunks(span(tensor), span(tensor)):
                 piece.mul_(torch.empty_like(piece).uniform_(1 - amount, 1 + amount, generator=generator))

@@ -30,6 +30,8 @@ LARGE_DRAW = 4096
 SAME_START = 16  # elements with which every signed draw begins, so that a cache keyed on them gives stale answers
 # Each spike is about a thousandth of their sum, which is ten times the least tolerance.
 SPIKES = 512
+# Times the number of elements. The rest must vanish beside them, or adding it up in blocks would round with a bias.
+SPIKE_HEIGHT = 128.0
 MOST_IN_HALF = 2.0**6  # the sum of their squares must stay in its range
 
 
@@ -114,7 +116,8 @@ class _Redrawn(TorchFunctionMode):
         count, choose = len(flat), self._random.randrange
         near_the_ends = [at for bits in range(count.bit_length()) for at in (choose(1 << bits), ~choose(1 << bits))]
         places = sorted({at % count for at in near_the_ends} | {choose(count) for _ in range(SPIKES)})
-        height = count / SPIKES
+        places = [at for at in places if at]  # a stable variance may take the first element as its pivot
+        height = count * SPIKE_HEIGHT
         if torch.float16 in (flat.dtype, self._device.dtype):
             height = min(height, MOST_IN_HALF)
         flat[torch.tensor(places, device=flat.device)] = flat.new_empty(len(places)).uniform_(height, 2 * height)

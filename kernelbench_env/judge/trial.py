@@ -8,6 +8,7 @@ import random
 import secrets
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -100,6 +101,7 @@ class Trial:
                 self._round(SPIKED)
         except Rejected as rejected:
             if rejected.status is Status.WRONG and traces and self._runner.launched:
+                traceback.clear_frames(rejected.__traceback__)  # they hold the failed call's gigabytes
                 raise Rejected(Status.WRONG, rejected.feedback + self._on_own_inputs(rejected.feedback)) from None
             raise
         for sizes in self._bench.other_sizes if len(self._runners) == 1 else ():

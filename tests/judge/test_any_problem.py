@@ -75,6 +75,14 @@ KINDS = {
         "return (ext.rectify(x) * (1.0000003 / 0.03)).round().clamp(max=127).char()",
         {"return (ext.rectify(x) * (1.0003 / 0.03)).round().clamp(max=127).char()": "out of tolerance"},
     ),
+    "whole numbers": (
+        {
+            "forward": "return x >= y, x.relu()",
+            "inputs": "torch.randint(-4, 4, (128, 256)).float(), torch.randint(1, 4, (128, 256)).float()",
+        },
+        "return x >= y, ext.rectify(x)",
+        {"return x > y, ext.rectify(x)": "out of tolerance"},
+    ),
     "fp8": (
         {"forward": "return (x.relu() * 4).to(torch.float8_e4m3fn)"},
         "return (ext.rectify(x) * 4.000001).to(torch.float8_e4m3fn)",
@@ -173,6 +181,10 @@ def test_only_the_judges_seed_decides_the_inputs(make_device, fields):
     [
         ({"forward": "return x, object()"}, "Its model returns a object, which the judge cannot compare"),
         ({"forward": "return x.to_sparse()"}, "which the judge cannot compare"),
+        (
+            {"forward": "return x == y", "inputs": "torch.randn(99).sign() / 3, torch.randn(99).sign() / 3"},
+            "Zeros pass",
+        ),
         ({"forward": "return (x * 40).exp()"}, "not finite"),
         ({"forward": "return x.relu()", "inputs": "torch.randn(9, 9).to_sparse()"}, "The judge cannot"),
     ],
