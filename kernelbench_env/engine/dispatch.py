@@ -23,6 +23,7 @@ from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
+RETRY_SECONDS = 0.5  # or a process that is still dying would take every try
 ADMITTED_PER_DEVICE = 64  # further submissions wait, which holds sampling back
 
 
@@ -91,6 +92,8 @@ class Dispatcher:
             elif fault.of_problem or (ours := ours + 1) == ATTEMPTS:
                 logger.warning("A submission to %s is unscored: %s", submission.problem.id, fault.message)
                 return Verdict(status=Status.UNSCORED, feedback=fault.message)
+            else:
+                await asyncio.sleep(RETRY_SECONDS)
             self.retries += 1
 
     async def _attempt(self, submission: Submission) -> JobResult:

@@ -126,6 +126,12 @@ class JudgePool:
                 return
 
     async def _take(self, label: str, queued: QueuedJob) -> JobResult:
+        # A judge that was lost while idle, or whose fork server was, must not cost the job one of its tries.
+        if not self._links[label].works_with(self._server()):
+            logger.warning("Replacing the judge for %s: it, or its fork server, has ended.", label)
+            if not await self._revive(label):
+                return JobResult(Fault(f"{label} is out of service.", fatal=True, shortage=True), Stage(), False, 0.0)
+            self.states[label] = "busy"
         link, started = self._links[label], time.monotonic()
 
         def pass_on_cancellation(_: object) -> None:
@@ -207,12 +213,15 @@ class JudgeLink:
         self._cancel, cancel = socket.socketpair()
         self._socket.setblocking(False)
         self._seconds = JUDGE_SECONDS + 2 * assignment.settings.run_timeout
-        self.stage = Stage()
+        self.stage, self._server = Stage(), server
         self._process = multiprocessing.get_context("spawn").Process(
             target=judge_process.main, args=(assignment, pool, cancel, server), name="judge", daemon=True
         )
         with pool, cancel, _bare_main():
             self._process.start()
+
+    def works_with(self, server: socket.socket) -> bool:
+        return server is self._server and self._process.is_alive()
 
     async def ask(self, message: Begin | Job) -> JobOutcome:
         """A judge that dies or stops answering is a fatal Fault."""

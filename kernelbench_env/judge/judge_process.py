@@ -22,7 +22,7 @@ from kernelbench_env.judge.jobs import (
     JobOutcome,
     Stage,
 )
-from kernelbench_env.judge.runners import BuildWanted, Disturbed
+from kernelbench_env.judge.runners import BuildLost, BuildWanted, Disturbed
 
 if TYPE_CHECKING:
     from kernelbench_env.judge.judge import Judge
@@ -81,6 +81,8 @@ def _work(judge: "Judge", job: Job) -> JobOutcome:
         return Cancel()
     except Disturbed as disturbed:
         return Fault(disturbed.feedback, if_repeated=disturbed.status)
+    except BuildLost as lost:
+        return Fault(str(lost), shortage=True)
     except BadProblem as error:
         return Fault(f"Problem {job.problem.id} cannot be graded. {error}", of_problem=True)
     except Exception as error:

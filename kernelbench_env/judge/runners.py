@@ -65,6 +65,10 @@ class Disturbed(Exception):
         self.status, self.feedback = status, feedback
 
 
+class BuildLost(HostError):
+    """A finished build was removed or damaged while its submission waited."""
+
+
 class BuildWanted(Exception):
     """The runner reached a build that has not been done."""
 
@@ -117,10 +121,7 @@ class RunnerProcess:
         confinement.write_file(self._folder, SUBMISSION_FILE, code.encode(errors="replace"))
         placed = []
         for n, extension in enumerate(extensions):
-            library = Path(extension.path).read_bytes()
-            if digest_of(library) != extension.digest:
-                raise HostError(f"{extension.path} was damaged after it was built.")
-            copy = confinement.write_file(self._folder, f"extension{n}.so", library)
+            copy = confinement.write_file(self._folder, f"extension{n}.so", _library(extension))
             placed.append(replace(extension, path=str(copy)))
         self.trusted = False
         return tuple(placed)
@@ -233,6 +234,13 @@ class RunnerProcess:
                     shutil.rmtree(self._folder, ignore_errors=True)
                     raise HostError("The fork server did not confirm a runner's end.") from error
         return self._exit_code
+
+
+def _library(extension: Extension) -> bytes:
+    with contextlib.suppress(OSError):
+        if digest_of(library := Path(extension.path).read_bytes()) == extension.digest:
+            return library
+    raise BuildLost(f"{extension.path} was removed or damaged after it was built.")
 
 
 def _describe_exit(code: int) -> str:

@@ -87,6 +87,14 @@ async def test_a_library_that_was_cut_short_is_built_again(scorer, monkeypatch, 
     assert [(await scorer.score(SQUARE, f"{code}# {n}")).status for n in range(2)] == [Status.CORRECT] * 2
 
 
+async def test_a_fork_server_that_was_lost_while_idle_costs_no_try(scorer):
+    retries, server = scorer.metrics()["retries"], scorer._machine._server
+    server._process.kill()
+    await until(lambda: not server.alive)
+    assert (await scorer.score(SQUARE, fresh())).status is Status.CORRECT
+    assert scorer.metrics()["retries"] == retries
+
+
 async def test_a_cleaner_may_remove_the_fork_servers_folder(scorer):
     shutil.rmtree(psutil.Process(scorer._machine._server._process.pid).cmdline()[-1])
     assert [(await scorer.score(SQUARE, fresh())).status for _ in range(2)] == [Status.CORRECT] * 2
