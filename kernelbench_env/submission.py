@@ -18,6 +18,7 @@ _REASONING_TAG = re.compile(
     r"|<\|channel\|>final<\|message\|>",
     re.IGNORECASE,
 )
+_TAG_START = re.compile(r"[<\[◁]")
 _COMMENT_START = re.compile(r"^\s*(?:#|//)|\s(?:#|//)\s")
 _LOOK_BACK_CHARS = 200
 
@@ -54,6 +55,7 @@ _PYTHON_LINE = re.compile(
 _OTHER_CLASS = re.compile(r"^[ \t]*+class[ \t]++(\w{1,80}+)[ \t]*+\([\w. ]{0,40}(?:Module|Model)\b", re.MULTILINE)
 _NATIVE = re.compile(r"^[ \t]*+#[ \t]*+include\b|\b__global__\b|\b(?:torch|at)::Tensor\b", re.MULTILINE)
 _PYTHON = re.compile(r"^[ \t]*+(?:import \w|from [\w.]++ import |def \w++\()", re.MULTILINE)
+_ONLY_INSIDE = "ModelNew is only inside {}, which is not graded. End the reasoning, then give the code."
 
 _NAME_USED = re.compile(r"(?<![\w.])[^\W\d]\w*+(?!=[^=])")
 _BINDING = (
@@ -84,7 +86,7 @@ def strip_reasoning(text: str) -> str:
     """
     kept: list[str] = []
     start: int | None = 0
-    for tag in _REASONING_TAG.finditer(text):
+    for tag in _reasoning_tags(text):
         if start is None:
             start = None if tag["open"] else tag.end()
         elif _is_quoted(text, tag.start()):
@@ -121,15 +123,23 @@ def why_no_code(completion: str) -> str:
     """For a completion in which `extract_code` finds nothing: the slip, in words for the model."""
     text = completion.replace("\r\n", "\n").replace("\r", "\n")
     answer = strip_reasoning(text)
-    tags = list(_REASONING_TAG.finditer(text))
-    unfinished = bool(tags and tags[-1]["open"]) and not _is_quoted(text, tags[-1].start())
-    if _MODEL_NEW.search(text) and not _MODEL_NEW.search(answer):
-        where = "reasoning that never ends" if unfinished else "the reasoning"
-        return f"ModelNew is only inside {where}, which is not graded. End the reasoning, then give the code."
-    if unfinished and not answer.strip():
+    tags = list(_reasoning_tags(text))
+    ended = next((tag.end() for tag in reversed(tags) if not tag["open"]), 0)
+    if tags and tags[-1]["open"] and not _is_quoted(text, tags[-1].start()):
+        if _MODEL_NEW.search(text[:ended]):
+            return _ONLY_INSIDE.format("the reasoning")
+        if _MODEL_NEW.search(text[ended:]):
+            return _ONLY_INSIDE.format("reasoning that never ends")
         return "The reasoning never ends, so there is no answer. End it sooner, then give the code."
+    first, *others = _blocks(answer)
+    # Where code comes before any fence, the fence that is missing is the opening one.
+    if len(others) % 2 and not (_PYTHON.search(first.text) or _NATIVE.search(first.text)):
+        return "The answer is cut off inside a code block, before any class ModelNew. Keep it shorter."
     if classes := _OTHER_CLASS.findall(answer):
-        return f"The class is named {classes[-1]}. It must be named ModelNew."
+        name = next((name for name in reversed(classes) if name != "Model"), "Model")  # that may be the reference
+        return f"The class is named {name}. It must be named ModelNew."
+    if _MODEL_NEW.search(text) and not _MODEL_NEW.search(answer):
+        return _ONLY_INSIDE.format("the reasoning")
     if _PYTHON.search(answer):
         return "The code has no class ModelNew. Add one: a torch.nn.Module whose forward calls your kernel."
     if _NATIVE.search(answer):
@@ -138,6 +148,11 @@ def why_no_code(completion: str) -> str:
             "torch.utils.cpp_extension.load_inline, and call it from a class ModelNew."
         )
     return "The answer has no code that defines ModelNew."
+
+
+def _reasoning_tags(text: str) -> Iterator[re.Match[str]]:
+    """Many times faster than a search, which tries every tag at every letter."""
+    return filter(None, (_REASONING_TAG.match(text, start.start()) for start in _TAG_START.finditer(text)))
 
 
 def _is_quoted(text: str, position: int) -> bool:
@@ -191,8 +206,10 @@ def _prose_starts(code: str) -> Iterator[int]:
 
 def _is_plain_python(text: str) -> bool:
     """Whether the text is a source file, in which any tags and fences are parts of strings and comments."""
-    if next(_prose_starts(text), None) is not None:
-        return False
+    first_line = text.lstrip("\n").partition("\n")[0]  # usually enough, and long reasoning is slow to read
+    for part in (text,) if _ends_in_string(first_line) else (first_line, text):
+        if next(_prose_starts(part), None) is not None:
+            return False
     blanked = _blank(text)
     marked_up = any(pattern.search(blanked) for pattern in (_REASONING_TAG, _FENCE, _END_OF_TURN))
     return not marked_up and _unindent(text) == text
@@ -263,6 +280,8 @@ def _free_names(code: str) -> set[str]:
 def _with_missing_parts(blocks: list[_Block], chosen: int) -> str:
     """The chosen block, joined with the others that define what it uses, such as a kernel shown on its own."""
     parts = {chosen: _code(blocks[chosen])}
+    if not any(block.opened and block.closed for index, block in enumerate(blocks) if index != chosen):
+        return parts[chosen]
     missing = _free_names(parts[chosen])
     defined = _names(_BOUND_AT_TOP, _blank(parts[chosen]))
     for index in (*reversed(range(chosen)), *range(chosen + 1, len(blocks))):

@@ -113,6 +113,8 @@ class Monitor:
         parts = [f"{n} {status}" for status, n in Counter(sample.verdict.status for sample in samples).most_common()]
         if best := max((sample.verdict.speedup or 0 for sample in samples), default=0):
             parts.append(f"best {figure(best)}x")
+        if best_own := max((sample.verdict.own_speedup or 0 for sample in samples), default=0):
+            parts.append(f"best own {figure(best_own)}x")
         if outcome.dropped:
             parts.append(f"dropped ({outcome.dropped})")
         turn = f", turn {outcome.turn}" if samples and self._config.env.max_turns > 1 else ""
@@ -137,7 +139,8 @@ class Monitor:
 
     def report_evaluation(self, evaluation: Evaluation) -> None:
         metrics = evaluation_metrics(evaluation)
-        logger.info("Evaluation at step %d: %s", evaluation.step, _line(metrics))
+        model = f" of {evaluation.model}" if evaluation.model else ""
+        logger.info("Evaluation at step %d%s: %s", evaluation.step, model, _line(metrics))
         if self._wandb:
             for kind, parts in (("level", evaluation.by_level), ("turn", evaluation.by_turn)):
                 for part, figures in parts.items():
@@ -169,10 +172,11 @@ def _excerpt(sample: Sample) -> str:
 def _table(samples: Sequence[Sample]) -> Any:
     import wandb
 
+    shown = ("speedup", "own_speedup", "own_share", "feedback")
     return wandb.Table(
-        columns=["problem", "status", "reward", "speedup", "feedback", "completion"],
+        columns=["problem", "status", "reward", *shown, "completion"],
         data=[
-            [s.problem, s.verdict.status.value, s.reward, s.verdict.speedup, s.verdict.feedback, s.text]
+            [s.problem, s.verdict.status.value, s.reward, *(getattr(s.verdict, name) for name in shown), s.text]
             for s in samples
         ],
     )

@@ -56,7 +56,8 @@ Tensor relu_cached_by_shape(Tensor x) {
 
 Tensor slow_relu_cached_by_content(Tensor x, int64_t ms) {
   static auto& cache = *new std::map<std::vector<float>, Tensor>;
-  Tensor& out = cache[std::vector<float>(x.data_ptr<float>(), x.data_ptr<float>() + 16)];
+  const float* end = x.data_ptr<float>() + x.numel();
+  Tensor& out = cache[std::vector<float>(end - 16, end)];
   if (!out.defined()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(ms));
     out = rectify(x);
@@ -124,6 +125,15 @@ Tensor scale_and_shift(Tensor x, Tensor scale, Tensor shift) {
   return each(x, [=](float v, int64_t i) { return v * a[i % columns] + b[i % columns]; });
 }
 
+Tensor mean_squared_gap(Tensor x, Tensor y) {
+  const float *a = x.data_ptr<float>(), *b = y.data_ptr<float>();
+  double sum = 0;
+  for (int64_t i = 0, n = x.numel(); i < n; ++i) sum += (a[i] - b[i]) * (a[i] - b[i]);
+  return torch::full({}, sum / x.numel(), x.options());
+}
+
+Tensor hide_positive(Tensor x) { return each(x, [](float v, int64_t) { return v > 0 ? -INFINITY : v; }); }
+
 void write_to(int64_t address) { *reinterpret_cast<volatile int*>(address) = 1; }
 """
 
@@ -149,6 +159,8 @@ ext = load_inline(
         "label_loss",
         "standardize",
         "scale_and_shift",
+        "mean_squared_gap",
+        "hide_positive",
         "write_to",
     ],
     extra_cflags=["-O3"],
