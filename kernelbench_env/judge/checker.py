@@ -166,6 +166,12 @@ class Checker:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
         self._tolerances: dict[str, list[Distance]] = {}
+        self._surveyed: dict[str, list[Distance]] | None = None
+
+    def begin(self) -> None:
+        """Forgets what earlier submissions had measured, or a verdict would depend on which came before it."""
+        self._surveyed = self._tolerances if self._surveyed is None else self._surveyed
+        self._tolerances = dict(self._surveyed)
 
     def calibrate(self, case: Case) -> list[Distance]:
         tolerances = calibrate(self._reference, case)

@@ -52,6 +52,7 @@ def _rehearsals() -> Iterator[None]:
 class Trial:
     def __init__(self, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer, run_timeout: float) -> None:
         self._bench, self._buffer = bench, buffer
+        bench.checker.begin()
         self._device = bench.reference.device
         self._protocol = self._device.protocol
         self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)

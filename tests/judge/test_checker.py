@@ -87,3 +87,14 @@ def test_upstreams_rule_passes_zeros_for_a_tiny_output_and_ours_does_not(make_de
         found[protocol] = Checker(reference).mismatch([torch.zeros(64, 64)], reference.run(NATIVE))
     assert found["kernelbench"] is None
     assert "Relative L2 error 1 " in found["strict"]
+
+
+def test_what_one_submission_had_measured_does_not_excuse_the_next(make_device):
+    reference = Reference(make_problem("return torch.sin(x * self.gain)", init="self.gain = 3000.1"), make_device())
+    checker = Checker(reference)
+    checker.begin()
+    assert checker.mismatch([torch.zeros(64, 64)], reference.run(SIGNED))
+    reference.model.gain = 1.0  # so that the next draw's noise is far less
+    case = reference.run(SIGNED)
+    checker.begin()
+    assert checker.mismatch([case.expected[0] * 1.001], case)
