@@ -42,8 +42,11 @@ def hide_keys(config: Config) -> None:
 def redacted(verdict: Verdict, config: Config) -> Verdict:
     """The verdict, less any key in the text that a submission had a hand in."""
     keys = _keys(config)
-    hotspots = tuple(hotspot.model_copy(update={"name": masked(hotspot.name, keys)}) for hotspot in verdict.hotspots)
-    return verdict.model_copy(update={"feedback": masked(verdict.feedback, keys), "hotspots": hotspots})
+    named = {
+        field: tuple(spot.model_copy(update={"name": masked(spot.name, keys)}) for spot in getattr(verdict, field))
+        for field in ("hotspots", "left_to_torch")
+    }
+    return verdict.model_copy(update={"feedback": masked(verdict.feedback, keys), **named})
 
 
 def masked(text: str, keys: Iterable[str]) -> str:
