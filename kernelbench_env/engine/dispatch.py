@@ -115,12 +115,15 @@ class Dispatcher:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
         compiled = submission.compiled if submission else b""
-        job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
-        result = await self._judges.run(job)
-        # A reference may assert on the device that its inputs are in range, which takes the judge with it.
-        if isinstance(result.outcome, Fault) and result.stage.distribution and not result.outcome.shortage:
-            fatal.add(result.stage.distribution)
-        return result
+        while True:
+            job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
+            result = await self._judges.run(job)
+            fault, distribution = result.outcome, result.stage.distribution
+            if not (isinstance(fault, Fault) and fault.fatal and not fault.shortage and distribution):
+                return result
+            # A reference may assert on the device that its inputs are in range, which takes the judge with it.
+            # Finding that out costs no try, or the first submission would fare worse than the rest.
+            fatal.add(distribution)
 
 
 class AuditCache:

@@ -69,7 +69,7 @@ async def test_identical_submissions_are_scored_once(scorer):
 
 async def test_a_verdict_says_where_its_time_went(scorer):
     verdict = await scorer.score(SQUARE, square_solution())
-    assert set(verdict.stage_seconds) == {"import", "build", "queue", "reference", "start", "check", "time"}
+    assert set(verdict.stage_seconds) == {"import", "build", "queue", "reference", "start", "check", "time", "profile"}
 
 
 async def test_a_submission_that_twice_brings_down_the_judge_is_blamed_and_the_next_is_not(scorer):
@@ -130,6 +130,11 @@ async def test_inputs_that_crash_the_reference_are_skipped_from_then_on(scorer):
     assert (await scorer.score(problem, square_solution())).status is Status.CORRECT
 
 
+async def test_a_problems_first_submission_fares_as_its_later_ones_do(scorer):
+    problem = make_problem("return x[:8] if x.min() < 0 else x * x + 1", "torch.rand(1 << 16)")
+    assert {(await scorer.score(problem, square_solution())).status for _ in range(4)} == {Status.UNSCORED}
+
+
 async def test_deadlines_leave_out_queueing_and_closing_leaves_no_process(cache_dir):
     before = set(psutil.Process().children(recursive=True))
     async with open_scorer(ScoringSettings(devices="cpu", run_timeout=3, cache_dir=cache_dir)) as scorer:
@@ -154,7 +159,7 @@ async def test_a_signal_leaves_no_process_and_no_folder(tmp_path, cache_dir, num
         root = psutil.Process(process.pid)
         [runner] = await eventually(lambda: named("stuck", root))
         tree = root.children(recursive=True)
-        folders = {runner.cwd(), runner.parent().cwd()}
+        folders = {runner.cwd(), runner.parent().cmdline()[-1]}
         process.send_signal(number)
         assert await asyncio.to_thread(process.wait) != 0
     await eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in tree))
