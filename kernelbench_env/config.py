@@ -63,7 +63,9 @@ class ScoringSettings(BaseModel):
     build_timeout: float = Field(
         300.0, gt=0, description="The most seconds a submission's builds may take, queueing left out."
     )
-    build_workers: int | None = Field(None, ge=1, description="Builds at a time. By default, one per spare core.")
+    build_workers: int | None = Field(
+        None, ge=1, description="Builds at a time. By default, one per spare core, and per 3 GiB of memory."
+    )
     cache_dir: Path = Field(
         default_factory=lambda: platformdirs.user_cache_path("kernelbench-env"),
         description="Builds, precompiled headers and audits. By default, in the user's cache folder.",
