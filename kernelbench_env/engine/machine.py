@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import subprocess
 import sys
@@ -60,8 +61,9 @@ class ForkServer:
                 process_group=0,
             )
 
-    @property
-    def alive(self) -> bool:
+    def wake(self) -> bool:
+        """Says whether it is alive. One that was left stopped would take every device out of service."""
+        self._process.send_signal(signal.SIGCONT)
         return self._process.poll() is None
 
     def close(self) -> None:
@@ -107,7 +109,7 @@ class Machine:
             await asyncio.to_thread(self._server.close)
 
     def _server_socket(self) -> socket.socket:
-        if self._server is None or not self._server.alive:
+        if self._server is None or not self._server.wake():
             if self._server is not None:
                 self._server.close()
             self._server = ForkServer(self._language)

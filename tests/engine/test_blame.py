@@ -87,10 +87,11 @@ async def test_a_library_that_was_cut_short_is_built_again(scorer, monkeypatch, 
     assert [(await scorer.score(SQUARE, f"{code}# {n}")).status for n in range(2)] == [Status.CORRECT] * 2
 
 
-async def test_a_fork_server_that_was_lost_while_idle_costs_no_try(scorer):
-    retries, server = scorer.metrics()["retries"], scorer._machine._server
-    server._process.kill()
-    await until(lambda: not server.alive)
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+async def test_a_fork_server_that_was_lost_while_idle_costs_no_try(scorer, name):
+    retries, server = scorer.metrics()["retries"], psutil.Process(scorer._machine._server._process.pid)
+    server.send_signal(signal.Signals[name])
+    await until(lambda: server.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED))
     assert (await scorer.score(SQUARE, fresh())).status is Status.CORRECT
     assert scorer.metrics()["retries"] == retries
 
