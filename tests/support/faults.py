@@ -133,10 +133,13 @@ class Site(contextlib.ExitStack):
 
     def _stop(self, victim: str, chance: random.Random) -> bool:
         if process := self._find(victim):
+            rollouts, until = self._rollouts(), time.monotonic() + chance.choice(STOP_SECONDS)
             process.suspend()
             with contextlib.suppress(psutil.NoSuchProcess):
                 try:
-                    time.sleep(chance.choice(STOP_SECONDS))
+                    # A run that gets on without the victim would otherwise pass the next faults by.
+                    while time.monotonic() < until and self._rollouts() == rollouts:
+                        time.sleep(0.05)
                 finally:
                     process.resume()
         return bool(process)
