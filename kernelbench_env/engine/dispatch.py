@@ -23,6 +23,7 @@ from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
+RETRY_SECONDS = 0.5  # or a process that is still dying would take every try
 ADMITTED_PER_DEVICE = 64  # further submissions wait, which holds sampling back
 
 
@@ -91,6 +92,8 @@ class Dispatcher:
             elif fault.of_problem or (ours := ours + 1) == ATTEMPTS:
                 logger.warning("A submission to %s is unscored: %s", submission.problem.id, fault.message)
                 return Verdict(status=Status.UNSCORED, feedback=fault.message)
+            else:
+                await asyncio.sleep(RETRY_SECONDS)
             self.retries += 1
 
     async def _attempt(self, submission: Submission) -> JobResult:
@@ -112,12 +115,15 @@ class Dispatcher:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
         compiled = submission.compiled if submission else b""
-        job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
-        result = await self._judges.run(job)
-        # A reference may assert on the device that its inputs are in range, which takes the judge with it.
-        if isinstance(result.outcome, Fault) and result.stage.distribution and not result.outcome.shortage:
-            fatal.add(result.stage.distribution)
-        return result
+        while True:
+            job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
+            result = await self._judges.run(job)
+            fault, distribution = result.outcome, result.stage.distribution
+            if not (isinstance(fault, Fault) and fault.fatal and not fault.shortage and distribution):
+                return result
+            # A reference may assert on the device that its inputs are in range, which takes the judge with it.
+            # Finding that out costs no try, or the first submission would fare worse than the rest.
+            fatal.add(distribution)
 
 
 class AuditCache:
