@@ -1,128 +1,145 @@
-"""Reads numbered problems from the Hub, a KernelBench checkout, or parquet and JSONL files."""
+"""Turns a dataset's rows into problems.
 
-import glob
+Asked for by level, a dataset must be sound, or figures would silently cover fewer problems. Taken whole, as a corpus,
+its bad rows are skipped and counted.
+"""
+
+import hashlib
+import logging
 import os
-import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems.files import files_under
-from kernelbench_env.resources import checked_record, read_json_lines, read_text
+from kernelbench_env.problems.files import NotAProblem, defined_names, require_names
+from kernelbench_env.problems.tables import Row, rows_of
+from kernelbench_env.resources import checked_record
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_DATASET = "ScalingIntelligence/KernelBench"
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_ALTERNATIVES = (
-    "Set `dataset` to a KernelBench checkout or to parquet or JSONL files, "
-    "or set `problems` to `starter` or to your own files."
-)
+# KernelBench's and Ops-6K's, KernelBook's, and Dr. Kernel's.
+_CODE_COLUMNS = ("code", "python_code", "reward_model.ground_truth")
+_CLASS_COLUMNS = ("entry_point", "extra_info.entry_point")
+_NAME_COLUMNS = ("name", "extra_info.uuid", *_CLASS_COLUMNS)
+_ID_DIGITS = 12
 
 Levels = dict[int, dict[int, Problem]]
 
 
-class _Row(BaseModel):
-    """The Hub's columns."""
+class _Numbered(BaseModel):
+    """KernelBench's columns on the Hub."""
 
     code: str
     level: int = Field(ge=0)
     name: str | None = None
     problem_id: int = Field(ge=0)
 
+    def problem(self) -> Problem:
+        problem_id = f"{self.level}/{self.problem_id}"
+        return Problem(id=problem_id, name=self.name or problem_id, level=self.level, source=_plain(self.code))
 
-def read_dataset(dataset: str) -> Levels:
+
+def read_levels(dataset: str) -> Levels:
     """Problems by level, then by id. Rows come in no particular order, so a position means nothing."""
     levels: Levels = {}
-    for row in _rows(dataset):
-        problem_id = f"{row.level}/{row.problem_id}"
-        source = row.code.removeprefix("\ufeff").replace("\r\n", "\n")
-        problem = Problem(id=problem_id, name=row.name or problem_id, level=row.level, source=source)
-        if levels.setdefault(row.level, {}).setdefault(row.problem_id, problem).source != source:
-            raise InputError(f"The dataset {dataset} has two different problems with the id {problem_id}.")
+    for place, values, damage in _rows(dataset):
+        if damage:
+            raise InputError(f"{place}: {damage}. Expected one object a line.")
+        if "code" in values and not {"level", "problem_id"} & set(values):
+            raise InputError(f"{place} has no level or problem_id. To take every row of a dataset, select `all`.")
+        row = checked_record(values, _Numbered, place)
+        problem = row.problem()
+        if levels.setdefault(row.level, {}).setdefault(row.problem_id, problem).source != problem.source:
+            raise InputError(f"The dataset {dataset} has two different problems with the id {problem.id}.")
     if not levels:
-        raise InputError(
-            f"There are no problems in the dataset {dataset}. "
-            "Expected folders such as level1 with files such as 19_ReLU.py, or parquet or JSONL files."
-        )
+        raise _empty(dataset)
     return levels
 
 
-def _rows(dataset: str) -> Iterable[_Row]:
-    path = Path(os.path.expanduser(dataset))
-    if dataset.strip() and os.path.isdir(path):
-        return _folder_rows(path)
-    if os.path.isfile(path):
-        return _parquet_rows([path]) if path.suffix.lower() == ".parquet" else read_json_lines(path, _Row)
-    if _HUB_NAME.fullmatch(dataset) and path.suffix not in (".parquet", ".jsonl", ".json"):
-        return _hub_rows(dataset)
-    raise InputError(f"The dataset {dataset!r} is not a file, a folder, or a Hub name such as {DEFAULT_DATASET}.")
-
-
-def _folder_rows(folder: Path) -> Iterable[_Row]:
-    if rows := list(_checkout_rows(folder / "KernelBench")) or list(_checkout_rows(folder)):
-        return rows
-    if parquet_files := files_under(folder, ".parquet"):
-        return _parquet_rows(parquet_files)
-    return [row for path in files_under(folder, ".jsonl") for row in read_json_lines(path, _Row)]
-
-
-def _checkout_rows(folder: Path) -> Iterator[_Row]:
-    for path in sorted(folder.glob("level*/*.py")):
-        if match := re.fullmatch(r"level_?([0-9]+)/([0-9]+)_.*", f"{path.parent.name}/{path.name}"):
-            yield _Row(code=read_text(path), level=int(match[1]), name=path.stem, problem_id=int(match[2]))
-
-
-def _parquet_rows(paths: list[Path]) -> Iterator[_Row]:
-    datasets = _import_datasets()
-    for path in paths:
+def read_corpus(dataset: str) -> dict[str, Problem]:
+    """By id, every row that is a problem."""
+    problems: dict[str, Problem] = {}
+    faults: Counter[str] = Counter()
+    first_places: dict[str, str] = {}
+    for row in _rows(dataset):
         try:
-            # Streamed, so that nothing is copied into a cache that could outlive an edit of the file.
-            records = list(datasets.load_dataset("parquet", data_files=_literal(path), split="train", streaming=True))
-        except Exception as error:  # datasets and pyarrow share no base class
-            raise InputError(f"Cannot read {path} as parquet: {_summary(error)}") from error
-        for number, record in enumerate(records, start=1):
-            yield checked_record(record, _Row, f"{path}, row {number}")
+            problem = _problem(row)
+            if problems.setdefault(problem.id, problem) is not problem:
+                raise NotAProblem("it repeats an earlier row's code or id")
+        except NotAProblem as fault:
+            faults[str(fault)] += 1
+            first_places.setdefault(str(fault), row.place)
+    counts = "".join(f"\n  {count}: {fault} (first at {first_places[fault]})" for fault, count in faults.most_common())
+    if not problems:
+        raise _empty(dataset, counts)
+    if faults:
+        logger.warning(
+            "Skipped %d of %d rows of %s:%s", faults.total(), faults.total() + len(problems), dataset, counts
+        )
+    logger.warning(
+        "The code of the %d problems in %s will run unconfined, with your files, network and secrets. "
+        "Unless you trust its authors, score in a container that holds nothing of value.",
+        len(problems),
+        dataset,
+    )
+    return problems
 
 
-def _literal(path: Path) -> str:
-    """`datasets` takes every path for a glob pattern."""
-    return glob.escape(str(path.absolute()))
+def _rows(dataset: str) -> Iterator[Row]:
+    """Each has its code under `code`, whichever column that came from."""
+    location, named, column = dataset.rpartition("#")
+    if not named or os.path.exists(os.path.expanduser(dataset)):
+        location, column = dataset, ""
+    choices = (column,) if column else _CODE_COLUMNS
+    for row in rows_of(location, dict.fromkeys((*choices, *_NAME_COLUMNS, "level", "problem_id"))):
+        code = next((row.values[choice] for choice in choices if choice in row.values), None)
+        others = {key: value for key, value in row.values.items() if key != "code"}
+        yield row._replace(values=others if code is None else others | {"code": code})
 
 
-def _hub_rows(name: str) -> Iterator[_Row]:
-    datasets = _import_datasets()
-    try:
-        splits = datasets.load_dataset(name)
-    except datasets.exceptions.DatasetNotFoundError as error:
-        raise InputError(
-            f"The dataset {name} is not a local path, and the Hub does not have it or denies access to it. "
-            + _ALTERNATIVES
-        ) from error
-    except Exception as error:  # each HTTP client that the Hub library has used raises its own
-        raise HostError(
-            f"Cannot load {name} from the Hugging Face Hub, which may be unreachable: {_summary(error)}\n"
-            + _ALTERNATIVES
-        ) from error
-    for split, records in splits.items():
-        for number, record in enumerate(records, start=1):
-            yield checked_record(record, _Row, f"{name}, split {split}, row {number}")
+def _problem(row: Row) -> Problem:
+    if row.damage:
+        raise NotAProblem(f"it is {row.damage}")
+    if not isinstance(code := row.values.get("code"), str):
+        raise NotAProblem("it has no code")
+    source = _plain(code)
+    defined = defined_names(source)
+    if (entry := _text(row, _CLASS_COLUMNS) or "Model") != "Model":
+        if entry not in defined:
+            raise NotAProblem("it does not define its entry point")
+        if "Model" in defined:  # giving the name to the entry point would break the code that uses it
+            raise NotAProblem("its Model is not its entry point")
+        source = f"{source.rstrip()}\n\n\nModel = {entry}\n"
+        defined.add("Model")
+    require_names(defined)
+    if "level" in row.values and "problem_id" in row.values:
+        try:
+            return _Numbered.model_validate(row.values | {"code": source}).problem()
+        except ValidationError:
+            pass  # a table's own kind of level or id
+    # By content, so that an id survives a new order, a new revision, and a move from the Hub to files.
+    problem_id = f"row/{hashlib.sha256(source.encode()).hexdigest()[:_ID_DIGITS]}"
+    return Problem(id=problem_id, name=_text(row, _NAME_COLUMNS) or problem_id, source=source)
 
 
-def _import_datasets() -> Any:
-    """Imported on demand: it takes seconds, and a scoring host need not have it."""
-    try:
-        import datasets
-    except ImportError as error:
-        raise HostError(
-            "Reading the Hub or parquet files needs the `datasets` package. "
-            "Install it, or set `dataset` to a KernelBench checkout or to JSONL files."
-        ) from error
-    return datasets
+def _text(row: Row, columns: tuple[str, ...]) -> str:
+    """The first that is printable text."""
+    values = (row.values.get(column) for column in columns)
+    return next((value for value in values if isinstance(value, str) and value and value.isprintable()), "")
 
 
-def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+def _plain(code: str) -> str:
+    return code.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _empty(dataset: str, counts: str = "") -> InputError:
+    return InputError(
+        f"There are no problems in the dataset {dataset}. Expected folders such as level1 with files such as "
+        f"19_ReLU.py, or a table with the code in {', '.join(_CODE_COLUMNS)} or the column that DATASET#COLUMN names."
+        + counts
+    )

@@ -27,16 +27,16 @@ def starter_problems(name: str | None = None) -> list[Problem]:
     return [Problem(id=f"starter/{stem}", name=stem, source=read_text(paths[stem])) for stem in names]
 
 
-def problems_at(path: Path) -> list[Problem]:
-    """The problem in a file, or every problem under a folder."""
+def problems_at(path: Path) -> dict[Problem, Path]:
+    """The problem in a file, or every problem under a folder, each with its file."""
     paths = files_under(path, ".py") if path.is_dir() else [path]
     if not paths:
         raise InputError(f"There are no .py problem files under {path}.")
-    problems = []
+    problems = {}
     for file in paths:
         source = read_text(file)
         check_source(source, str(file))
-        problems.append(Problem(id=file.name, name=file.stem, source=source))
+        problems[Problem(id=file.name, name=file.stem, source=source)] = file
     return problems
 
 
@@ -53,18 +53,36 @@ def files_under(folder: Path, suffix: str) -> list[Path]:
 
 def check_source(source: str, origin: str) -> None:
     """Raises InputError unless the source is Python that defines what a problem needs."""
+    try:
+        require_names(defined_names(source))
+    except NotAProblem as error:
+        raise InputError(f"{origin} is not a problem: {error}{error.detail}.") from None
+
+
+class NotAProblem(Exception):
+    """The message is the kind of fault, by which a corpus's bad rows are counted."""
+
+    def __init__(self, fault: str, detail: str = "") -> None:
+        super().__init__(fault)
+        self.detail = detail
+
+
+def defined_names(source: str) -> set[str]:
     if len(source) > MAX_SOURCE_CHARS:
-        raise InputError(f"{origin} is not a problem: it is longer than {MAX_SOURCE_CHARS:,} characters.")
+        raise NotAProblem(f"it is longer than {MAX_SOURCE_CHARS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):  # such as invalid escapes in a docstring
-            defined = set(_top_level_names(ast.parse(source)))
+            return set(_top_level_names(ast.parse(source)))
     except SyntaxError as error:
-        raise InputError(f"{origin} is not valid Python: {error.msg} (line {error.lineno}).") from None
+        raise NotAProblem("it is not valid Python", f" ({error.msg}, line {error.lineno})") from None
     except (ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"{origin} is not valid Python: {str(error) or 'it is nested too deeply'}.") from None
+        raise NotAProblem("it is not valid Python", f" ({str(error) or 'it is nested too deeply'})") from None
+
+
+def require_names(defined: set[str]) -> None:
     if missing := [name for name in _REQUIRED_NAMES if name not in defined]:
-        hint = " It defines ModelNew, so it looks like a solution." if "ModelNew" in defined else ""
-        raise InputError(f"{origin} is not a problem: it does not define {', '.join(missing)}.{hint}")
+        hint = ". It defines ModelNew, so it looks like a solution" if "ModelNew" in defined else ""
+        raise NotAProblem(f"it does not define {', '.join(missing)}", hint)
 
 
 def _top_level_names(node: ast.AST) -> Iterator[str]:

@@ -14,7 +14,7 @@ import torch
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import DEFAULT_PROBLEMS, load_problem, load_problems, shuffled, split_problems
-from kernelbench_env.problems.dataset import _hub_rows
+from kernelbench_env.problems.tables import _hub_rows
 
 STARTER = load_problems("starter")
 SOURCE = load_problem("starter/relu").source
@@ -72,7 +72,7 @@ def test_every_source_looks_problems_up_by_id(request, source):
 
 
 def test_the_hub_call_reads_every_split_of_the_hubs_layout(hub_layout):
-    assert [row.model_dump() for row in _hub_rows(hub_layout)] == ROWS
+    assert [row.values for row in _hub_rows(hub_layout, "", ROWS[0])] == ROWS
 
 
 def test_one_parquet_file_is_a_dataset(hub_layout, tmp_path):
@@ -86,7 +86,7 @@ def test_a_damaged_parquet_file_is_named(hub_layout):
         load_problems("1", hub_layout)
 
 
-def test_only_parquet_and_the_hub_need_datasets(jsonl, checkout, monkeypatch):
+def test_only_the_hub_needs_datasets(jsonl, checkout, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert load_problems("1", jsonl) == load_problems("1", checkout) == load_problems("1", f"{checkout}/KernelBench")
     assert load_problems("starter") == STARTER
@@ -120,6 +120,22 @@ def test_terms_mix_and_repeats_count_once(jsonl):
     assert ids(load_problems(" 1/2, starter/relu,1/1-2,", jsonl)) == ["1/2", "starter/relu", "1/1"]
 
 
+def test_a_selection_can_exclude_wherever_the_term_stands(jsonl):
+    assert ids(load_problems("-1/2,1,2,- 2/2-3,-2/10,starter/relu,-starter", jsonl)) == ["1/1", "1/3", "1/10", "2/1"]
+
+
+def test_all_is_every_row_under_its_usual_id(jsonl):
+    assert set(load_problems("all", jsonl)) == set(load_problems("1,2,3,4", jsonl))
+
+
+def test_a_folder_keeps_its_meaning_beside_the_newer_words(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("all", "-old"):
+        Path(folder).mkdir()
+        Path(folder, f"{folder}.py").write_text(SOURCE)
+    assert ids(load_problems("all,-old")) == ["all.py", "-old.py"]
+
+
 def test_a_range_with_gaps_warns(jsonl, caplog):
     assert ids(load_problems("1/3-999999999", jsonl)) == ["1/3", "1/10"]
     assert "only 2 of" in caplog.text
@@ -137,6 +153,12 @@ def test_a_range_with_gaps_warns(jsonl, caplog):
         ("gone.py", "no such file"),
         ("starter/rellu", "Did you mean starter/relu"),
         ("1", "names 4 problems"),
+        ("-1/1", "No problems are left"),
+        ("1/1,-nowhere", "Cannot find the problems 'nowhere'"),
+        ("row/abc", "has no problem row/abc"),
+        ("generated/9-3", "backwards"),
+        ("generated/0-9:6", "Levels run from 1 to 5"),
+        ("generated/0-999999999", "at most 1,000,000"),
     ],
 )
 def test_a_bad_selection_is_explained(jsonl, spec, message):
@@ -176,12 +198,13 @@ def test_a_folder_of_problems_is_loaded_without_running_them(tmp_path):
     assert load_problem(str(tmp_path / "a,b.py")).source == f"{SOURCE}raise SystemExit\n"
 
 
-def test_two_files_cannot_share_an_id(tmp_path):
-    (tmp_path / "more").mkdir()
-    (tmp_path / "a.py").write_text(SOURCE)
-    (tmp_path / "more/a.py").write_text(f"{SOURCE}# another\n")
-    with pytest.raises(InputError, match=r"named a\.py"):
-        load_problems(str(tmp_path))
+def test_files_with_one_name_are_told_apart_by_their_folders(tmp_path):
+    for name in ("x/new/a.py", "x/old/a.py", "x/new/b.py", "y/new/b.py", "y/c.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{SOURCE}# {name}\n")
+    expected = ["new/a.py", "x/new/b.py", "old/a.py", "c.py", "y/new/b.py"]
+    assert ids(load_problems(str(tmp_path))) == ids(load_problems(f"{tmp_path}/x,{tmp_path}/y")) == expected
+    assert ids(load_problems(f"{tmp_path}/x,-{tmp_path}/x/old")) == ["a.py", "b.py"]
 
 
 @pytest.mark.parametrize(

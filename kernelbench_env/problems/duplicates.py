@@ -1,0 +1,119 @@
+"""Finds problems that compute nearly the same thing, from their text alone. Nothing is executed.
+
+A problem is reduced to the operators that its model uses, and how often. Names that its author chose, sizes, comments
+and layout play no part, and `nn.ReLU`, `F.relu` and `x.relu()` are one operator. The order is ignored, so this errs
+toward calling two problems alike.
+"""
+
+import ast
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from kernelbench_env.problem import Problem
+
+# The share of two problems' operators that both have must be above this. Up to four operators, all must match.
+_ALIKE = 0.8
+
+_SYMBOLS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
+_SYNONYMS = {"mm": "matmul", "clip": "clamp", "amax": "max", "amin": "min", "concat": "cat", "multiply": "mul"}
+_SYNONYMS |= {"subtract": "sub", "divide": "div", "t": "transpose", "permute": "transpose"}
+# These make weights, hold layers or describe shapes.
+_NO_WORK = {
+    *("parameter", "registerbuffer", "sequential", "modulelist", "append", "init", "identity"),
+    *("tensor", "randn", "rand", "ones", "zeros", "empty", "full", "to", "float", "clone", "detach"),
+    *("size", "dim", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"),
+}
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+Operators = frozenset[tuple[str, int]]
+"""Each with a number for every use, so that sets can be compared by their overlap."""
+
+
+class Originals:
+    """Problems to compare others with. A look-up visits only those that share one of its rarest operators."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self._by_source = {problem.source: problem for problem in problems}
+        self._by_operators = {_operators(source): problem for source, problem in self._by_source.items()}
+        self._having: defaultdict[tuple[str, int], list[Operators]] = defaultdict(list)
+        for operators in self._by_operators:
+            for operator in operators:
+                self._having[operator].append(operators)
+
+    def of(self, problem: Problem) -> Problem | None:
+        """One that the problem is, or nearly duplicates."""
+        if same := self._by_source.get(problem.source):
+            return same
+        ours = _operators(problem.source)
+        lists = sorted((self._having.get(operator, []) for operator in ours), key=len)
+        # One that is alike lacks under a fifth of our operators, so it has at least one of any more than that.
+        candidates = (theirs for having in lists[: round(len(ours) * (1 - _ALIKE)) + 1] for theirs in having)
+        shares = {theirs: len(ours & theirs) / len(ours | theirs) for theirs in candidates}
+        nearest = max(shares, key=shares.__getitem__, default=None)
+        return self._by_operators[nearest] if nearest and shares[nearest] > _ALIKE else None
+
+
+def _operators(source: str) -> Operators:
+    with warnings.catch_warnings(action="ignore"):
+        module = ast.parse(source)
+    imported: dict[str, str] = {}
+    attributes: set[str] = set()
+    methods: set[str] = set()
+    calls: list[ast.expr] = []
+    found: list[str] = []
+    # Arithmetic counts only where it may be on tensors. Elsewhere it is on sizes, which a copy may have changed.
+    waiting: list[tuple[object, bool]] = [(each, False) for each in module.body if not isinstance(each, ast.Assign)]
+    while waiting:
+        node, on_tensors = waiting.pop()
+        if not isinstance(node, ast.AST) or isinstance(node, ast.Name | ast.Constant | ast.Assert | ast.Raise):
+            continue
+        if isinstance(node, ast.Attribute):
+            if isinstance(node.ctx, ast.Store):
+                attributes.add(node.attr)
+            waiting.append((node.value, on_tensors))
+            continue
+        if isinstance(node, ast.Call):
+            calls.append(node.func)
+        elif isinstance(node, ast.BinOp | ast.AugAssign):
+            if on_tensors and type(node.op) in _SYMBOLS and not _is_number(node):
+                found.append(_SYMBOLS[type(node.op)])
+        elif isinstance(node, ast.alias):
+            imported[node.asname or node.name.partition(".")[0]] = node.name.rpartition(".")[2]
+        elif isinstance(node, _FUNCTIONS):
+            methods.add(node.name)
+            if node.name not in ("get_inputs", "get_init_inputs"):
+                waiting += [(each, node.name != "__init__") for each in node.body]
+            continue
+        for field in node._fields:
+            if isinstance(value := getattr(node, field, None), list):
+                waiting += [(each, on_tensors) for each in value]
+            else:
+                waiting.append((value, on_tensors))
+    for called in calls:
+        name = _library_name(called, imported, attributes, methods).replace("_", "").lower()
+        if name and name not in _NO_WORK:
+            found.append(_SYNONYMS.get(name, name))
+    return frozenset((name, use) for name, count in Counter(found).items() for use in range(count))
+
+
+def _is_number(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.left, ast.Constant) and isinstance(node.right, ast.Constant)
+
+
+def _library_name(called: ast.expr, imported: dict[str, str], attributes: set[str], methods: set[str]) -> str:
+    """Empty for what the author defined. A layer counts where it is made, and a helper by what is in it."""
+    if isinstance(called, ast.Name):
+        return imported.get(called.id, "")
+    if not isinstance(called, ast.Attribute):
+        return ""
+    root = called.value
+    while isinstance(root, ast.Attribute):
+        if root.attr == "init":  # torch.nn.init only fills weights
+            return ""
+        root = root.value
+    owner = root.id if isinstance(root, ast.Name) else ""
+    if owner in imported:
+        return "" if imported[owner] == "init" else called.attr
+    is_own = called.attr in methods or (called.attr in attributes and owner == "self")
+    return "" if is_own else called.attr
