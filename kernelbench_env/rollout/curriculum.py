@@ -6,14 +6,15 @@ state is a function of the outcomes alone: a resumed run gets it back by passing
 """
 
 import asyncio
+import heapq
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems import shuffled
+from kernelbench_env.problems.split import rank
 from kernelbench_env.runs.records import DropCause, Outcome
 from kernelbench_env.scorers import Scorer
 
@@ -21,8 +22,12 @@ _NEWEST_GROUP_SHARE = 0.3
 
 
 class Curriculum:
-    def __init__(self, seed: int, least_weight: float = 1.0) -> None:
+    def __init__(self, problems: Sequence[Problem], seed: int, least_weight: float = 1.0) -> None:
         """A `least_weight` of 1 draws every problem once per epoch, in an order that the seed and the epoch fix."""
+        self._problems = {problem.id: problem for problem in problems}
+        # A problem that has moved is queued again before the next draw. Its old entry is discarded when it comes up.
+        self._queue: list[tuple[float, float, str]] = []
+        self._moved = set(self._problems)
         self._seed = seed
         self._least_weight = least_weight
         self._signal_rates: dict[str, float] = {}
@@ -38,13 +43,21 @@ class Curriculum:
     def finished(self, problem_id: str) -> int:
         return self._finished[problem_id]
 
-    def draw(self, problems: Sequence[Problem]) -> Problem:
-        positions = [self._positions[p.id] + self._in_flight[p.id] / self.weight(p.id) for p in problems]
-        least = min(positions)
-        behind = [problem for problem, position in zip(problems, positions, strict=True) if position == least]
-        problem = shuffled(behind, self._seed * 1_000_003 + int(least))[0]
-        self._in_flight[problem.id] += 1
-        return problem
+    def draw(self, left_out: Container[str] = ()) -> Problem:
+        """At least one problem must be left. One that is left out stays so."""
+        while self._moved:
+            if (moved := self._moved.pop()) in self._problems:
+                place = self._place(moved)
+                heapq.heappush(self._queue, (place, rank(moved, self._seed * 1_000_003 + int(place)), moved))
+        while True:
+            place, _, problem_id = heapq.heappop(self._queue)
+            if place == self._place(problem_id) and problem_id not in left_out:
+                self._in_flight[problem_id] += 1
+                self._moved.add(problem_id)
+                return self._problems[problem_id]
+
+    def _place(self, problem_id: str) -> float:
+        return self._positions[problem_id] + self._in_flight[problem_id] / self.weight(problem_id)
 
     def number(self, problem_id: str) -> int:
         """Names a new rollout of the problem. An interrupted one's number is used again, so a replay skips nothing."""
@@ -56,6 +69,7 @@ class Curriculum:
     def release(self, problem_id: str) -> None:
         """One of the problem's draws is no longer in flight."""
         self._in_flight[problem_id] = max(0, self._in_flight[problem_id] - 1)
+        self._moved.add(problem_id)
 
     def postpone(self, problem_id: str, number: int) -> None:
         """A rollout that could not begin. Its problem waits its turn again."""
@@ -73,6 +87,7 @@ class Curriculum:
         if outcome.signal is not None:
             rate = self._signal_rates.get(problem, 1.0)
             self._signal_rates[problem] = rate + _NEWEST_GROUP_SHARE * (outcome.signal - rate)
+            self._moved.add(problem)
         if outcome.turn == 1:
             self._numbers[problem].add(outcome.draw)
             self._finished[problem] += 1

@@ -16,6 +16,7 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.problem import Problem
 from kernelbench_env.resources import data_folder, read_text
+from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
 from kernelbench_env.runs.records import Message
 from kernelbench_env.submission import extract_code, strip_reasoning
 from kernelbench_env.verdict import DeviceInfo, Hotspot, Status, Verdict
@@ -89,7 +90,14 @@ _LEAST_SHARE = 0.01
 
 
 class Prompts:
-    def __init__(self, settings: ScoringSettings, device: DeviceInfo, folder: Path | None = None) -> None:
+    def __init__(
+        self, settings: ScoringSettings, device: DeviceInfo, folder: Path | None = None, upstream: str | None = None
+    ) -> None:
+        """With `upstream`, the task is put as KernelBench puts it, and only the feedback is ours."""
+        self._upstream = UpstreamPrompt(upstream, device.language, settings.precision) if upstream else None
+        self.origin = f"this project's, with the templates in {folder}" if folder else "this project's"
+        if self._upstream:
+            self.origin = f"KernelBench's one-shot prompt, from {self._upstream.path}"
         self._templates = Templates(folder, language_named(device.language))
         parts = ("problem", "solution")
         example = {part: self._templates.load(f"examples/{device.language}/{part}.py")[0].strip() for part in parts}
@@ -107,6 +115,8 @@ class Prompts:
 
     def messages(self, problem: Problem) -> list[Message]:
         """A system message, unless its template is blank, and the task."""
+        if self._upstream:
+            return [{"role": "user", "content": self._upstream.text(problem.source)}]
         variables = self._variables | {"problem": problem}
         task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
         system = self._templates.render("system.jinja", variables, optional=True)

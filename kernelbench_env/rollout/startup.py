@@ -17,12 +17,14 @@ from kernelbench_env.inference.servers import InferenceServer, ServerPool
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.languages import language_for
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems import load_problems, split_problems
+from kernelbench_env.problems import Split, load_problems
+from kernelbench_env.problems.generator import sized_for
 from kernelbench_env.rewards import own_function
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.run import Run
+from kernelbench_env.rollout.upstream_prompt import prompts_folder
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.settings import Config, EnvSettings
@@ -40,25 +42,31 @@ def replay_source(config: Config) -> str | None:
     return config.env.replay
 
 
-def checked_problems(config: Config, command: str) -> list[Problem]:
+def checked_problems(config: Config, command: str) -> Split:
     """The selected problems, after the checks that need neither a server nor a scorer."""
     env = config.env
     env.require_usable_paths()
-    if not replay_source(config) and env.eval_fraction == (0 if command == "evaluate" else 1):
+    replay, by_fraction = replay_source(config), env.eval_problems is None
+    if not replay and by_fraction and env.eval_fraction == (0 if command == "evaluate" else 1):
         raise InputError(f"env.eval_fraction is {env.eval_fraction:g}, which leaves no problem for `{command}`.")
     if command == "serve" and env.group_size == 1 and env.ensure_scores_are_not_same:
         raise InputError("env.group_size is 1, so env.ensure_scores_are_not_same would drop every group.")
     own_function(env.reward)
-    return load_problems(env.problems, env.dataset)
+    if env.upstream_prompt:
+        prompts_folder(env.upstream_prompt)
+    if replay and by_fraction:  # a replay holds nothing out
+        problems = load_problems(env.problems, env.dataset)
+        return Split(problems, problems)
+    return env.split(training=command != "evaluate")
 
 
-def check_prompts(env: EnvSettings, problems: Sequence[Problem], gpu: bool) -> None:
+def check_prompts(env: EnvSettings, split: Split, gpu: bool) -> None:
     """Renders them for a made-up device, where the scorer's own is known only after a long wait."""
     kind: Literal["cuda", "cpu"] = "cuda" if gpu else "cpu"
     language, capability = language_for(env, gpu).name, "9.0" if gpu else None
     device = DeviceInfo(kind=kind, name="probe", language=language, capability=capability, memory_bytes=80 << 30)
-    prompts = Prompts(env.scoring(), device, env.prompts)
-    for problem in problems:
+    prompts = Prompts(env.scoring(), device, env.prompts, env.upstream_prompt)
+    for problem in (*split.train, *split.held_out):
         prompts.messages(problem)
 
 
@@ -67,7 +75,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
     env = config.env
     replay = replay_source(config)
     saved = _saved(config, replay, command) if replay and replay != EXAMPLES else {}
-    problems = checked_problems(config, command)
+    train, held_out = checked_problems(config, command)
     policy: Policy
     servers: list[InferenceServer] = []
 
@@ -89,29 +97,35 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         scorer = await stack.enter_async_context(scorers.open_scorer(env.scoring()))
         device = scorer.device
 
-        train: Sequence[Problem]
-        held_out: Sequence[Problem]
         if replay == EXAMPLES:
             answers = example_answers(device.language).items()
             saved = as_episodes(Saved(problem=problem, text=text) for problem, texts in answers for text in texts)
             logger.info("Replaying bundled example answers: no model wrote them in this run. The scoring is real.")
         if replay:
             policy = Replay(saved, tokenizer)
-            train = held_out = _answered(problems, saved, env.problems)
+            if command == "evaluate":
+                train = held_out = _answered(held_out, saved, env.eval_problems or env.problems)
+            else:
+                train = held_out = _answered(train, saved, env.problems)
         else:
-            split = split_problems(problems, env.eval_fraction)
-            train, held_out = split.train, split.held_out
             logger.info("%d problems to train on, %d held out.", len(train), len(held_out))
+        if any(sized_for(problem) not in (None, device.kind) for problem in (*train, *held_out)):
+            logger.warning(
+                "Some generated problems are not sized for this device, %s. "
+                "Select generated/N for a GPU, and generated/cpu/N for the CPU.",
+                device.name,
+            )
 
         auditor = scorer if env.rules.audits_problems else None
+        prompts = Prompts(env.scoring(), device, env.prompts, env.upstream_prompt)
         run = Run(
             config=config,
             scorer=scorer,
             policy=policy,
-            context=Context(env, Prompts(env.scoring(), device, env.prompts), tokenizer, policy.context_tokens),
+            context=Context(env, prompts, tokenizer, policy.context_tokens),
             train=ProblemPool(train, auditor),
             held_out=ProblemPool(held_out, auditor),
-            curriculum=Curriculum(env.seed, env.curriculum_floor if env.curriculum else 1),
+            curriculum=Curriculum(train, env.seed, env.curriculum_floor if env.curriculum else 1),
             folder=folder,
             monitor=Monitor(config),
             saved_episodes={problem: len(episodes) for problem, episodes in saved.items()},

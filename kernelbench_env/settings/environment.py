@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kernelbench_env.config import ANY_CASE, ScoringSettings
 from kernelbench_env.errors import InputError
-from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS
+from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS, Split, kept_apart, load_problems, split_problems
 from kernelbench_env.resources import require_writable
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.settings.atropos import AtroposSettings
@@ -19,12 +19,21 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
 
     problems: str = Field(
         DEFAULT_PROBLEMS,
-        description="`starter`, a KernelBench selection such as `1,2` or `1/19,2/1-40`, or a problem file or folder.",
+        description="A list of levels and ids such as `1,2/1-40`, `all`, `starter`, `generated/0-9999`, files and "
+        "folders. A leading `-` excludes.",
     )
     dataset: str = Field(
-        DEFAULT_DATASET, description="Where selections are read: a Hub dataset, a checkout, or parquet or JSONL files."
+        DEFAULT_DATASET,
+        description="Where levels, ids and `all` are read: a Hub dataset, a checkout, or parquet or JSONL files. "
+        "`NAME@REVISION` pins a Hub dataset, and `#COLUMN` at the end names the code's column.",
     )
     eval_fraction: float = Field(0.1, ge=0, le=1, description="The share of the problems held out for evaluation.")
+    eval_problems: str | None = Field(
+        None,
+        description="The held-out problems, in place of `eval_fraction`. They and their near-duplicates are not "
+        "trained on.",
+    )
+    eval_dataset: str | None = Field(None, description="Where `eval_problems` are read. By default `dataset`.")
     seed: int = Field(0, description="Sets the order in which problems are drawn. The held-out split ignores it.")
     curriculum: bool = Field(False, description="Draw problems by how often their groups gave a signal.")
     curriculum_floor: float = Field(
@@ -40,6 +49,12 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
         2.0, ge=0, description="Speeds within this many standard errors are tied in a group. 0 switches that off."
     )
     prompts: Path | None = Field(None, description="A folder of templates that replace the bundled prompts.")
+    upstream_prompt: str | None = Field(
+        None,
+        min_length=1,
+        description="Ask with KernelBench's own one-shot prompt, read from this checkout, or from the `installed` "
+        "package.",
+    )
     temperature: float = Field(1.0, gt=0, description="Sampling temperature for training.")
     top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling. 1 switches it off.")
     top_k: int = Field(0, ge=-1, description="Sample from only this many of the likeliest tokens. 0 switches it off.")
@@ -62,6 +77,13 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     def temperature_of(self, phase: str) -> float:
         return self.temperature if phase != "eval" or self.eval_temperature is None else self.eval_temperature
 
+    def split(self, training: bool = True) -> Split:
+        """Reads the problems, which may take a download. Without `training`, that side may be left empty."""
+        if self.eval_problems is None:
+            return split_problems(load_problems(self.problems, self.dataset), self.eval_fraction)
+        held_out = load_problems(self.eval_problems, self.eval_dataset or self.dataset)
+        return kept_apart(load_problems(self.problems, self.dataset) if training else [], held_out)
+
     @field_validator("top_k")
     @classmethod
     def _off_as_in_vllm(cls, top_k: int) -> int:
@@ -73,7 +95,13 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
             raise ValueError("reward: roofline needs protocol: strict, which measures the device's limit")
         return self
 
-    @field_validator("problems", mode="before")
+    @model_validator(mode="after")
+    def _held_out_is_selected(self) -> Self:
+        if self.eval_dataset is not None and self.eval_problems is None:
+            raise ValueError("eval_dataset needs eval_problems, such as `1,2,3` or `all`")
+        return self
+
+    @field_validator("problems", "eval_problems", mode="before")
     @classmethod
     def _joined(cls, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list) else value

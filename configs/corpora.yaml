@@ -1,0 +1,16 @@
+# Train on generated problems and Dr. Kernel's, and keep KernelBench for the test. See docs/problems.md.
+# A problem's code runs unconfined, and Dr. Kernel's is written by strangers: score in a container.
+env:
+  problems: generated/0-19999,all
+  dataset: hkust-nlp/drkernel-rl-data
+  eval_problems: "1,2,3"
+  eval_dataset: ScalingIntelligence/KernelBench
+  eval_samples: 1
+  language: triton
+  devices: auto # name the scoring GPUs, such as cuda:6,cuda:7, when the trainer shares the host
+  group_size: 8
+  max_token_length: 8192
+  thinking_mode: true
+  steps_per_eval: 50
+openai:
+  model_name: Qwen/Qwen3-4B
