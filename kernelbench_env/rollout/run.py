@@ -36,6 +36,8 @@ from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)
 
+_MEASURED = 256
+
 
 @dataclass(eq=False)
 class Run:
@@ -85,18 +87,19 @@ class Run:
         return math.ceil(self.saved_episodes.get(problem.id, 1) / episodes)
 
     def fit_budget(self) -> None:
-        """Says how much room the limits leave for completions, and leaves out the problems that have none."""
+        """Says how much room the limits leave for completions, and leaves out the problems that have none.
+
+        Tokenizing a whole corpus takes minutes, so all but the longest problems wait until they are drawn.
+        """
         limit, owner = self.context.limit()
         if limit is None:
             return
         rooms = []
         for pool in (self.train, self.held_out):
-            for problem in pool.usable():
-                length = len(self.context.first(problem).tokens)
-                if length < limit:
-                    rooms.append(limit - length)
-                else:
-                    pool.leave_out(problem, f"its prompt of {length} tokens fills {owner}")
+            problems = sorted(pool.usable(), key=lambda problem: -len(problem.source))
+            rooms += [room for problem in problems[:_MEASURED] if (room := self._room(pool, problem)) > 0]
+            if problems[_MEASURED:] and self._room(pool, problems[-1]) <= 0:
+                pool.left_out |= {p.id: f"even the shortest problem's prompt fills {owner}" for p in pool.usable()}
         wanted = self.config.env.max_token_length
         if rooms and min(rooms) < wanted:
             logger.warning(
@@ -104,9 +107,22 @@ class Run:
                 f"more completions will be cut off. Raise {owner} to {limit - min(rooms) + wanted + 1}."
             )
 
+    def _room(self, pool: ProblemPool, problem: Problem) -> float:
+        """The tokens that fit after its prompt. Without any, it is left out."""
+        limit, owner = self.context.limit()
+        if limit is None:
+            return math.inf
+        length = len(self.context.first(problem).tokens)
+        if length >= limit:
+            pool.leave_out(problem, f"its prompt of {length} tokens fills {owner}")
+        return limit - length
+
+    async def _admits(self, pool: ProblemPool, problem: Problem) -> bool:
+        return problem.id not in pool.left_out and self._room(pool, problem) > 0 and await pool.admits(problem)
+
     def draw(self) -> Problem:
         self.train.require_any()
-        return self.curriculum.draw(self.train.usable())
+        return self.curriculum.draw(self.train.left_out)
 
     async def collect(self, problem: Problem) -> list[Group]:
         """The groups of one rollout of the problem, the dropped ones among them. Empty if it is left out."""
@@ -126,7 +142,7 @@ class Run:
 
         try:
             await self._pause.wait()
-            if not await self.train.admits(problem):
+            if not await self._admits(self.train, problem):
                 if reason := self.train.unaudited.get(problem.id):
                     self._pause.note([reason], 1)
                     self.curriculum.postpone(problem.id, draw)
@@ -164,11 +180,11 @@ class Run:
         step = self.step if step is None else step
         samples = await self._without_gaps(earlier)
         refused: dict[str, str] = {}
+        done = Counter(problem for problem, _ in {(sample.problem, sample.rollout) for sample in earlier})
 
         async def play(problem: Problem) -> None:
-            done = len({sample.rollout for sample in earlier if sample.problem == problem.id})
-            for draw in range(done, self.rollouts_per_pass(problem, env.eval_episodes)):
-                if not await self.held_out.admits(problem):
+            for draw in range(done[problem.id], self.rollouts_per_pass(problem, env.eval_episodes)):
+                if not await self._admits(self.held_out, problem):
                     return
                 sampling = env.eval_episodes, env.temperature_of("eval"), model
                 episodes = await self._player.play(Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling))
@@ -176,12 +192,11 @@ class Run:
 
         async def work(waiting: Iterator[Problem]) -> None:
             for problem in waiting:
-                resumed = any(sample.problem == problem.id for sample in earlier)
                 try:
                     await play(problem)
                 except SamplingError as error:
                     refused[problem.id] = f"the inference server failed: {error}"
-                if progress and not resumed and problem.id not in self.held_out.unaudited:
+                if progress and not done[problem.id] and problem.id not in self.held_out.unaudited:
                     progress.done += 1
 
         waiting = iter(self.held_out.problems)
