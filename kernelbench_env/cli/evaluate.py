@@ -1,7 +1,10 @@
 """`evaluate`: correctness and fast_p on the held-out problems."""
 
-from argparse import Namespace
+import logging
+import os
+from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
+from pathlib import Path
 
 from rich.table import Column, Table
 
@@ -9,14 +12,31 @@ from kernelbench_env.cli.terminal import printable, show
 from kernelbench_env.errors import HostError
 from kernelbench_env.runs.metrics import figure
 from kernelbench_env.runs.monitor import Progress
+from kernelbench_env.runs.problems import Training
 from kernelbench_env.runs.records import Estimate
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Status
+
+logger = logging.getLogger(__name__)
+
+_IDS_SHOWN = 10
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trained-in",
+        metavar="RUN_DIR",
+        type=lambda text: Path(os.path.expanduser(text)),
+        action="append",
+        default=[],
+        help="a run that trained this model: warn if it trained on the problems reported, or on near-duplicates",
+    )
 
 
 async def run(args: Namespace, config: Config) -> int:
     from kernelbench_env.cli.reported import reported_run
 
+    trainings = {run_dir: Training(run_dir) for run_dir in args.trained_in}
     async with reported_run(args, config) as (current, _):
         earlier = current.folder.evaluated()
         current.progress = Progress("problems", len({s.problem for s in earlier}), len(current.held_out.problems))
@@ -36,6 +56,22 @@ async def run(args: Namespace, config: Config) -> int:
     )
     for problem, reason in evaluation.left_out.items():
         print(printable(f"  Left out {problem}: {reason}"))
+    env, device = config.env, current.scorer.device
+    prompt = "unknown, since this is a replay" if current.saved_episodes else current.context.prompts.origin
+    print(printable(f"Prompt: {prompt}. Language: {device.language}. Device: {device.name}."))
+    print(
+        f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}. "
+        f"Episodes a problem: {env.eval_episodes}. Turns: {env.max_turns}. Temperature: {env.temperature_of('eval'):g}."
+    )
+    reported = [problem for problem in current.held_out.problems if problem.id not in evaluation.left_out]
+    for run_dir, training in trainings.items():
+        if seen := [problem.id for problem in training.covers(reported)]:
+            logger.warning(
+                "These figures are not of unseen problems: %s trained on %d of the %d, or on near-duplicates: %s.",
+                *(run_dir, len(seen), len(reported), ", ".join(seen[:_IDS_SHOWN]) + ", ..." * (len(seen) > _IDS_SHOWN)),
+            )
+        else:
+            print(printable(f"{run_dir} trained on none of these problems, nor on a near-duplicate."))
     print(f"Saved to {current.folder.path / 'evaluations.jsonl'}")
     if unscored or evaluation.unfinished:
         raise HostError(

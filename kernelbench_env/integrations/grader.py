@@ -13,7 +13,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems import Split, load_problem, load_problems, split_problems
+from kernelbench_env.problems import Split, load_problem
 from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.rollout.curriculum import ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
@@ -40,7 +40,7 @@ class Grader:
         own_function(settings.reward)
         self.settings = settings
         self._scorer, self._config = scorer, Config(settings, servers)
-        self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts)
+        self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts, settings.upstream_prompt)
         self._audits = ProblemPool([], scorer if settings.rules.audits_problems else None)
         self._found: dict[str, Problem] = {}
 
@@ -52,7 +52,7 @@ class Grader:
     @cached_property
     def split(self) -> Split:
         """The selected problems, before any audit. They are read when first needed, which may take a download."""
-        return split_problems(load_problems(self.settings.problems, self.settings.dataset), self.settings.eval_fraction)
+        return self.settings.split()
 
     async def problems(self, held_out: bool = False) -> list[Problem]:
         """One side of the split, less what the audit finds unfit."""

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelbench_env.errors import KernelBenchEnvError
-from kernelbench_env.problems import DEFAULT_DATASET, load_problems
 from kernelbench_env.resources import replacing, writing
+from kernelbench_env.runs.problems import problems_of
 from kernelbench_env.runs.records import Message, Outcome, Sample
 from kernelbench_env.runs.standalone import standing_alone
-from kernelbench_env.runs.state import load_state, read_records
+from kernelbench_env.runs.state import read_records
 from kernelbench_env.submission import extract_code, strip_reasoning
 
 logger = logging.getLogger(__name__)
@@ -71,14 +71,12 @@ class Completer:
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:
-        """By digest, so that a problem which has changed since the run is not taken for the one that was graded."""
         try:
-            settings = load_state(self._run_dir).settings
-            problems = load_problems(settings.get("problems", ""), settings.get("dataset", DEFAULT_DATASET))
+            problems = problems_of(self._run_dir, "no answer is completed from them")
         except KernelBenchEnvError as error:
-            logger.warning("The run's problems cannot be read, so no answer is completed from them: %s", error)
+            logger.warning("The run's settings cannot be read, so no answer is completed from its problems: %s", error)
             return {}
-        return {problem.digest: problem.source for problem in problems}
+        return {digest: problem.source for digest, problem in problems.items()}
 
 
 def export_sft(run_dir: Path, path: Path, criteria: Criteria, completer: Completer) -> int:

@@ -29,13 +29,20 @@ logger = logging.getLogger(__name__)
 
 # Records that were made under other values of these would not belong together.
 _FIXED = (
-    *("problems", "eval_fraction", "replay", "tokenizer_name", "group_size", "max_turns"),
+    *("problems", "eval_fraction", "eval_problems", "replay", "tokenizer_name", "group_size", "max_turns"),
     *("language", "protocol", "precision", "baseline", "turn_credit", "turn_discount", "tie_errors"),
     *RewardSettings.model_fields,
 )
 _FIXED_IN_EVALUATE = (
     *("eval_samples", "eval_temperature", "temperature", "top_p", "top_k", "max_token_length"),
-    *("prompts", "thinking_mode", "custom_thinking_prompt", "reasoning_effort", "max_reasoning_tokens"),
+    *(
+        "prompts",
+        "upstream_prompt",
+        "thinking_mode",
+        "custom_thinking_prompt",
+        "reasoning_effort",
+        "max_reasoning_tokens",
+    ),
 )
 _ELSEWHERE = "Choose another --env.run_dir."
 
