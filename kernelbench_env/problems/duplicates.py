@@ -9,6 +9,7 @@ import ast
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from kernelbench_env.problem import Problem
 
@@ -24,7 +25,8 @@ _NO_WORK = {
     *("tensor", "randn", "rand", "ones", "zeros", "empty", "full", "to", "float", "clone", "detach"),
     *("size", "dim", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"),
 }
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ARITHMETIC = (ast.BinOp, ast.AugAssign)
+_NOT_ENTERED = {ast.Name, ast.Constant, ast.MatchSingleton, ast.Assert, ast.Raise, int, str, type(None)}
 
 Operators = frozenset[tuple[str, int]]
 """Each with a number for every use, so that sets can be compared by their overlap."""
@@ -63,33 +65,30 @@ def _operators(source: str) -> Operators:
     calls: list[ast.expr] = []
     found: list[str] = []
     # Arithmetic counts only where it may be on tensors. Elsewhere it is on sizes, which a copy may have changed.
-    waiting: list[tuple[object, bool]] = [(each, False) for each in module.body if not isinstance(each, ast.Assign)]
-    while waiting:
-        node, on_tensors = waiting.pop()
-        if not isinstance(node, ast.AST) or isinstance(node, ast.Name | ast.Constant | ast.Assert | ast.Raise):
-            continue
-        if isinstance(node, ast.Attribute):
-            if isinstance(node.ctx, ast.Store):
-                attributes.add(node.attr)
-            waiting.append((node.value, on_tensors))
-            continue
-        if isinstance(node, ast.Call):
-            calls.append(node.func)
-        elif isinstance(node, ast.BinOp | ast.AugAssign):
-            if on_tensors and type(node.op) in _SYMBOLS and not _is_number(node):
-                found.append(_SYMBOLS[type(node.op)])
-        elif isinstance(node, ast.alias):
-            imported[node.asname or node.name.partition(".")[0]] = node.name.rpartition(".")[2]
-        elif isinstance(node, _FUNCTIONS):
-            methods.add(node.name)
-            if node.name not in ("get_inputs", "get_init_inputs"):
-                waiting += [(each, node.name != "__init__") for each in node.body]
-            continue
-        for field in node._fields:
-            if isinstance(value := getattr(node, field, None), list):
-                waiting += [(each, on_tensors) for each in value]
+    scopes = [([each for each in module.body if not isinstance(each, ast.Assign)], False)]
+    for statements, on_tensors in scopes:
+        nodes: list[Any] = list(statements)
+        for node in nodes:  # both lists grow as they are read, which is several times quicker than an ast.NodeVisitor
+            if (kind := type(node)) in _NOT_ENTERED:
+                continue
+            if kind is list:
+                nodes += node
+            elif kind is ast.Attribute:
+                if type(node.ctx) is ast.Store:
+                    attributes.add(node.attr)
+                nodes.append(node.value)
+            elif kind is ast.FunctionDef:
+                methods.add(node.name)
+                if node.name not in ("get_inputs", "get_init_inputs"):
+                    scopes.append((node.body, node.name != "__init__"))
+            elif kind is ast.alias:
+                imported[node.asname or node.name.partition(".")[0]] = node.name.rpartition(".")[2]
             else:
-                waiting.append((value, on_tensors))
+                if kind is ast.Call:
+                    calls.append(node.func)
+                elif on_tensors and kind in _ARITHMETIC and type(node.op) in _SYMBOLS and not _is_number(node):
+                    found.append(_SYMBOLS[type(node.op)])
+                nodes += vars(node).values()
     for called in calls:
         name = _library_name(called, imported, attributes, methods).replace("_", "").lower()
         if name and name not in _NO_WORK:

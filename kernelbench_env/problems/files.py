@@ -13,6 +13,7 @@ from kernelbench_env.resources import read_text
 MAX_SOURCE_CHARS = 1_000_000
 
 _STARTER_FOLDER = Path(__file__).parent / "starter"
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 
 
@@ -87,7 +88,7 @@ def require_names(defined: set[str]) -> None:
 
 def _top_level_names(node: ast.AST) -> Iterator[str]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(child, _DEFINITIONS):
             yield child.name
         elif isinstance(child, ast.alias):
             yield child.asname or child.name

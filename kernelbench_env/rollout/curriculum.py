@@ -45,10 +45,11 @@ class Curriculum:
 
     def draw(self, left_out: Container[str] = ()) -> Problem:
         """At least one problem must be left. One that is left out stays so."""
-        while self._moved:
-            if (moved := self._moved.pop()) in self._problems:
+        for moved in self._moved:
+            if moved in self._problems:
                 place = self._place(moved)
                 heapq.heappush(self._queue, (place, rank(moved, self._seed * 1_000_003 + int(place)), moved))
+        self._moved.clear()
         while True:
             place, _, problem_id = heapq.heappop(self._queue)
             if place == self._place(problem_id) and problem_id not in left_out:
