@@ -60,7 +60,7 @@ async def run(args: Namespace, config: Config) -> int:
     prompt = "unknown, since this is a replay" if current.saved_episodes else current.context.prompts.origin
     print(printable(f"Prompt: {prompt}. Language: {device.language}. Device: {device.name}."))
     print(
-        f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}. "
+        f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}, shapes {env.shapes}. "
         f"Episodes a problem: {env.eval_episodes}. Turns: {env.max_turns}. Temperature: {env.temperature_of('eval'):g}."
     )
     reported = [problem for problem in current.held_out.problems if problem.id not in evaluation.left_out]
