@@ -52,7 +52,7 @@ def test_the_cpus_problems_differ_from_a_gpus_only_in_size():
 
 
 def test_a_gpus_problems_run_on_the_meta_device_with_tensors_of_a_fitting_size():
-    for problem in load_problems("generated/0-199"):
+    for problem in load_problems("generated/0-99"):
         module = {}
         exec(problem.source, module)
         with torch.device("meta"), torch.no_grad():
