@@ -4,6 +4,7 @@ The text is untrusted and is read in the environment's own process. So it is nev
 parser, which has no bound on its time. Every pattern here scans a stretch of text a bounded number of times.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +12,16 @@ from dataclasses import dataclass
 SUBMISSION_FILE = "submission.py"  # what a runner calls the code
 
 _REASONING_NAME = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
+# What is left of gpt-oss's channels once a trainer has dropped the special tokens.
+_BARE_OPENER, _BARE_CLOSER = r"\Aanalysis(?![ \t_:.,])", "assistantfinal"
 _REASONING_TAG = re.compile(
     rf"(?P<open><{_REASONING_NAME}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel>thought"
-    r"|<\|channel\|>analysis)"
+    rf"|<\|channel\|>analysis|(?-i:{_BARE_OPENER}))"
     rf"|</{_REASONING_NAME}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<channel\|>"
-    r"|<\|channel\|>final<\|message\|>",
+    rf"|<\|channel\|>final<\|message\|>|(?-i:{_BARE_CLOSER})",
     re.IGNORECASE,
 )
-_TAG_START = re.compile(r"[<\[◁]")
+_TAG_START = re.compile(rf"[<\[◁]|{_BARE_CLOSER}")
 _COMMENT_START = re.compile(r"^\s*(?:#|//)|\s(?:#|//)\s")
 _LOOK_BACK_CHARS = 200
 
@@ -101,6 +104,12 @@ def strip_reasoning(text: str) -> str:
     return "\n".join(part for part in kept if part)
 
 
+def opened_reasoning(prompt: str) -> str:
+    """The tag with which a rendered prompt ends, if it opens the reasoning, so that the completion lacks it."""
+    tags = (tag for tag in _reasoning_tags(prompt) if tag["open"])
+    return next((prompt[tag.start() :] for tag in tags if prompt[tag.end() :].strip() in ("", "<|message|>")), "")
+
+
 def extract_code(completion: str) -> str | None:
     """The Python that defines `ModelNew`, or None where the answer has none outside its reasoning.
 
@@ -152,7 +161,8 @@ def why_no_code(completion: str) -> str:
 
 def _reasoning_tags(text: str) -> Iterator[re.Match[str]]:
     """Many times faster than a search, which tries every tag at every letter."""
-    return filter(None, (_REASONING_TAG.match(text, start.start()) for start in _TAG_START.finditer(text)))
+    starts = itertools.chain([0], (start.start() for start in _TAG_START.finditer(text, 1)))
+    return filter(None, (_REASONING_TAG.match(text, start) for start in starts))
 
 
 def _is_quoted(text: str, position: int) -> bool:

@@ -1,6 +1,6 @@
 import pytest
 
-from kernelbench_env.submission import extract_code, strip_reasoning, why_no_code
+from kernelbench_env.submission import extract_code, opened_reasoning, strip_reasoning, why_no_code
 
 KERNEL = '''import torch
 from torch.utils.cpp_extension import load_inline
@@ -83,6 +83,28 @@ def test_code_is_never_taken_from_reasoning(opener, closer):
     assert extract_code(f"{reasoning}{closer}I give up.") is None
     assert extract_code(f"{DRAFT}{closer}I give up.") is None
     assert extract_code(f"Well. {opener}{reasoning}") is None
+
+
+@pytest.mark.parametrize("start", ["We need a kernel.\n", "we could try\n", "\n", ""])
+def test_reasoning_is_known_without_its_special_tokens(start):
+    reasoning = f"analysis{start}{fenced(DRAFT)}That reads past the end, so"
+    assert extract_code(reasoning) is None
+    assert "reasoning that never ends" in why_no_code(reasoning)
+    assert extract_code(f"{reasoning} no.assistantfinalI give up.") is None
+    assert extract_code(f"{reasoning} again.assistantfinal{fenced(SOLUTION)}") == SOLUTION
+
+
+@pytest.mark.parametrize("start", ["Analysis\n", "analysis: it is bound by memory.\n", "My analysisX\n"])
+def test_an_answer_may_begin_with_an_analysis(start):
+    assert extract_code(start + fenced(SOLUTION)) == SOLUTION
+    assert extract_code(f"analysis_size = 4\n{SOLUTION}").endswith(SOLUTION)
+
+
+@pytest.mark.parametrize(("opener", "closer"), TAGS)
+def test_a_prompt_may_open_the_reasoning(opener, closer):
+    assert opened_reasoning(f"Use {opener} tags.<|assistant|>{opener}\n") == f"{opener}\n"
+    assert opened_reasoning(f"Use {opener} tags.<|assistant|>") == ""
+    assert opened_reasoning(f"<|assistant|>{opener}\n{closer}\n") == ""
 
 
 def test_text_between_spells_of_reasoning_is_kept():
