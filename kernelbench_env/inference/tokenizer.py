@@ -1,6 +1,6 @@
 """Messages to token ids and back, as the trainer's model sees them."""
 
-import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import jinja2
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.runs.records import Message
+from kernelbench_env.submission import opened_reasoning
 
 BYTES = "bytes"
 
@@ -44,10 +45,13 @@ def _load(name: str) -> Any:
 
 
 class ChatTokenizer:
-    def __init__(self, name: str, thinking: bool = False) -> None:
+    def __init__(
+        self, name: str, thinking: bool = False, backend: Any = None, options: Mapping[str, Any] | None = None
+    ) -> None:
+        """Another trainer brings its own `backend`, and the `options` with which it renders the chat template."""
         self.name = name
-        self.backend = byte_tokenizer() if name == BYTES else _load(name)
-        self._thinking = thinking
+        self.backend = backend if backend is not None else byte_tokenizer() if name == BYTES else _load(name)
+        self._options = {"enable_thinking": thinking} if options is None else options
         self._special = set(self.backend.all_special_ids)
         if not self.backend.chat_template:
             raise InputError(f"The tokenizer {name} has no chat template. Use an instruction-tuned model's.")
@@ -55,12 +59,11 @@ class ChatTokenizer:
     def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
         try:
             text = self.backend.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, enable_thinking=self._thinking
+                messages, add_generation_prompt=True, tokenize=False, **self._options
             )
         except jinja2.TemplateError as error:
             raise InputError(f"The chat template of {self.name} refuses the prompt: {error}") from error
-        opening = re.search(r"<think>\s*\Z", text)
-        return Prompt(problem_id, messages, self._encode(text), opening.group() if opening else "")
+        return Prompt(problem_id, messages, self._encode(text), opened_reasoning(text))
 
     def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float], cut_off: bool) -> Completion:
         """Decodes here, because servers leave out special tokens, and some models' reasoning tags are such."""
