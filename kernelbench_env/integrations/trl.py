@@ -9,7 +9,10 @@ from typing import Any
 from datasets import Dataset
 
 from kernelbench_env.errors import InputError
+from kernelbench_env.inference.policy import Prompt
+from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.integrations.grader import BlockingGrader, Grade
+from kernelbench_env.submission import opened_reasoning
 from kernelbench_env.verdict import Status
 
 
@@ -18,8 +21,17 @@ def make_dataset(grader: BlockingGrader, held_out: bool = False) -> Dataset:
     return Dataset.from_list([{"prompt": grader.messages(p), "problem": p.id} for p in grader.problems(held_out)])
 
 
-def make_reward(grader: BlockingGrader) -> Callable[..., list[float | None]]:
-    """The function for `reward_funcs`. It takes a batch's completions of one problem as a group."""
+def make_reward(
+    grader: BlockingGrader, tokenizer: Any = None, **chat_template_kwargs: Any
+) -> Callable[..., list[float | None]]:
+    """The function for `reward_funcs`. It takes a batch's completions of one problem as a group.
+
+    TRL's text lacks special tokens, and reasoning tags that the prompt ends with. The trainer's `tokenizer` and
+    `chat_template_kwargs` bring them back.
+    """
+    chat = None
+    if tokenizer is not None:
+        chat = ChatTokenizer(tokenizer.name_or_path, backend=tokenizer, options=chat_template_kwargs)
     if grader.settings.scorer == "local" and os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError(
             "Each training process would start a scorer of its own on the same devices. "
@@ -31,6 +43,7 @@ def make_reward(grader: BlockingGrader) -> Callable[..., list[float | None]]:
         problem: Sequence[str] | None = None,
         completion_ids: Sequence[Sequence[int]] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
+        prompts: Sequence[Any] = (),
         **_: Any,
     ) -> list[float | None]:
         if problem is None or len(problem) != len(completions):
@@ -38,8 +51,12 @@ def make_reward(grader: BlockingGrader) -> Callable[..., list[float | None]]:
         places = defaultdict(list)
         for place, name in enumerate(problem):
             places[name].append(place)
-        texts = [_text(completion) for completion in completions]
-        lengths = [len(ids) for ids in completion_ids] if completion_ids else [0] * len(texts)
+        lengths = [len(ids) for ids in completion_ids] if completion_ids else [0] * len(completions)
+        if chat and completion_ids:
+            texts = [_decoded(chat, *sample) for sample in zip(prompts, completion_ids, strict=True)]
+        else:
+            limit = grader.settings.max_token_length
+            texts = [_text(each, length == limit) for each, length in zip(completions, lengths, strict=True)]
         groups = grader.grade_groups(
             [(name, [texts[place] for place in own], [lengths[place] for place in own]) for name, own in places.items()]
         )
@@ -55,11 +72,18 @@ def make_reward(grader: BlockingGrader) -> Callable[..., list[float | None]]:
     return kernel_reward
 
 
-def _text(completion: Any) -> str:
+def _decoded(chat: ChatTokenizer, prompt: Any, tokens: Sequence[int]) -> str:
+    asked = Prompt("", [], [], opened_reasoning(prompt)) if isinstance(prompt, str) else chat.prompt("", prompt)
+    return chat.from_tokens(asked, list(tokens), [], cut_off=not tokens).text
+
+
+def _text(completion: Any, cut_off: bool) -> str:
     """TRL gives text for a plain prompt, and a list of messages for a chat."""
-    if isinstance(completion, str):
-        return completion
-    return next((m.get("content") or "" for m in reversed(completion) if m.get("role") == "assistant"), "")
+    messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    message: dict[str, Any] = next((m for m in reversed(messages) if m.get("role") == "assistant"), {})
+    # Text that was cut off may be reasoning whose tag we never saw, so it counts only from where that is seen to end.
+    doubtful = cut_off and not (message.get("reasoning_content") or message.get("thinking"))
+    return ("<think>" if doubtful else "") + (message.get("content") or "")
 
 
 def _filled(grades: Sequence[Grade]) -> list[float | None]:

@@ -43,9 +43,18 @@ def make_dataset(grader: BlockingGrader, held_out: bool = False) -> "Dataset":
 
 
 def compute_score(
-    data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None, **arguments: Any
+    data_source: str,
+    solution_str: str,
+    ground_truth: str,
+    extra_info: Any = None,
+    *,
+    reasoning_opened: bool = False,
+    **arguments: Any,
 ) -> dict[str, float]:
-    """verl's `reward_kwargs` arrive as `arguments`: `config`, and any of the `env:` keys."""
+    """verl's `reward_kwargs` arrive as `arguments`: `config`, and any of the `env:` keys.
+
+    verl passes neither tokens nor the prompt, so `reasoning_opened` has to say that the chat template opens reasoning.
+    """
     settings = {name: value for name, value in arguments.items() if name not in _FROM_VERL}
     try:
         problem = Problem.model_validate_json(ground_truth)
@@ -53,7 +62,7 @@ def compute_score(
         raise InputError("ground_truth does not hold a problem. Make the dataset with make_dataset.") from None
     with _opening:
         worker = _worker(json.dumps(settings, sort_keys=True, default=str))
-    grade, score = worker.score(problem, solution_str)
+    grade, score = worker.score(problem, ("<think>" if reasoning_opened else "") + solution_str)
     return {
         "score": score,
         "acc": float(grade.verdict.status is Status.CORRECT),

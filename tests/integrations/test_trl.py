@@ -5,11 +5,14 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.integrations.trl import make_dataset, make_reward
 from kernelbench_env.problems import load_problems
+from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Status, Verdict
 
 pytestmark = pytest.mark.slow
 
 A, B, C = (problem.id for problem in load_problems("starter")[:3])
+CODE = "class ModelNew(Model):\n    def forward(self, x):\n        return x\n"
+BLOCK = f"```python\n{CODE}```\n"
 
 
 def test_rewards_keep_their_order_and_unscored_samples_get_their_siblings_mean(fake_scorer):
@@ -23,6 +26,61 @@ def test_rewards_keep_their_order_and_unscored_samples_get_their_siblings_mean(f
         assert C not in make_dataset(grader)["problem"]
         with pytest.raises(InputError, match="`problem` column"):
             make_reward(grader)(completions=chats)
+
+
+@pytest.fixture
+def graded(fake_scorer):
+    """The code that a real scorer would find in each completion."""
+    found = []
+
+    async def score(problem, completion):
+        found.append(extract_code(completion))
+        return Verdict(status=Status.WRONG)
+
+    fake_scorer.score = score
+    return found
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "code"),
+    [
+        ({}, f"[THINK]{BLOCK}No, that", None),
+        ({}, f"[THINK]Easy.[/THINK]{CODE}<|end|>", CODE),
+        ({}, f"{BLOCK}And so on", CODE),
+        ({"think": True}, f"{BLOCK}No, that", None),
+        ({"think": True}, f"{BLOCK}<|end|>", None),
+        ({"think": True}, f"Easy.[/THINK]{BLOCK}<|end|>", CODE),
+    ],
+)
+def test_the_tokenizer_shows_where_reasoning_ends(graded, options, text, code):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[THINK]", "[/THINK]"]})
+    tokenizer.chat_template += "{% if think %}[THINK]{% endif %}"
+    ids, chat = tokenizer.encode(text), [{"role": "user", "content": "Go."}]
+    plain = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **options)
+    with BlockingGrader(problems="starter") as grader:
+        make_reward(grader, tokenizer, **options)(
+            prompts=[chat, plain],
+            completions=[tokenizer.decode(ids, skip_special_tokens=True)] * 2,
+            completion_ids=[ids] * 2,
+            problem=[A] * 2,
+        )
+    assert graded == [code] * 2
+
+
+@pytest.mark.parametrize(
+    ("message", "tokens", "code"),
+    [
+        ({"content": f"{BLOCK}No, that"}, 100, None),
+        ({"content": BLOCK}, 99, CODE),
+        ({"content": f"Easy.</think>{BLOCK}And so on"}, 100, CODE),
+        ({"content": f"{BLOCK}And so on", "reasoning_content": "Easy."}, 100, CODE),
+    ],
+)
+def test_without_a_tokenizer_what_was_cut_off_counts_only_after_reasoning(graded, message, tokens, code):
+    with BlockingGrader(problems="starter", max_token_length=100) as grader:
+        make_reward(grader)([[{"role": "assistant", **message}]], [A], [[0] * tokens])
+    assert graded == [code]
 
 
 def test_several_processes_must_share_a_scorer(monkeypatch):
@@ -68,7 +126,11 @@ def test_a_grpo_step_learns_from_the_rewards(fake_scorer, tmp_path):
     )
     with BlockingGrader(problems="starter", prompts=tmp_path) as grader:
         trainer = trl.GRPOTrainer(
-            model, make_reward(grader), arguments, train_dataset=make_dataset(grader), processing_class=tokenizer
+            model,
+            make_reward(grader, tokenizer),
+            arguments,
+            train_dataset=make_dataset(grader),
+            processing_class=tokenizer,
         )
         trainer.train()
 

@@ -8,6 +8,7 @@ from kernelbench_env import BlockingGrader
 from kernelbench_env.errors import InputError
 from kernelbench_env.integrations import verl
 from kernelbench_env.problems import load_problem
+from kernelbench_env.submission import strip_reasoning
 
 SERVICE = {"scorer": "http://127.0.0.1:8400"}  # never reached: the fake scorer stands in
 TRUTH = load_problem("starter/relu").model_dump_json()
@@ -49,6 +50,13 @@ def test_an_unscored_sample_waits_for_its_siblings_and_gets_their_mean(fake_scor
         results = list(pool.map(lambda text: score(text, **SERVICE), ["unscored", "correct 1", "no_code"]))
     assert [result["score"] for result in results] == pytest.approx([0.325, 0.65, 0])
     assert [result["unscored"] for result in results] == [1, 0, 0]
+
+
+def test_reasoning_that_the_template_opened_must_end(fake_scorer):
+    plain = fake_scorer.score
+    fake_scorer.score = lambda problem, completion: plain(problem, strip_reasoning(completion))
+    assert score("correct 2", reasoning_opened=True, **SERVICE)["acc"] == 0
+    assert score("wrong</think>correct 2", reasoning_opened=True, **SERVICE)["acc"] == 1
 
 
 def test_an_unfit_problem_gives_no_signal(fake_scorer):
