@@ -1,6 +1,7 @@
 """`scorer`: serve this machine's devices over HTTP."""
 
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
 
 from kernelbench_env import extras, scorers
 from kernelbench_env.errors import InputError
@@ -15,14 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--max-queue", type=int, metavar="N", help="open requests (default: 256 for each device)")
     parser.add_argument("--openenv", action="store_true", help="also serve the environment to OpenEnv, under /openenv")
+    parser.add_argument("--kernelgym", action="store_true", help="also serve KernelGYM's routes to its clients")
 
 
 async def run(args: Namespace, config: Config) -> int:
     extras.require("service")
     from kernelbench_env.scorers.service.app import bind, create_app, serve
 
-    if args.openenv:
-        from kernelbench_env.integrations.openenv import mount
+    adapters = [name for name in ("openenv", "kernelgym") if getattr(args, name)]
+    mounts = [import_module(f"kernelbench_env.integrations.{name}").mount for name in adapters]
 
     if args.max_queue is not None and args.max_queue < 1:
         raise InputError("--max-queue: expected a positive number")
@@ -31,8 +33,12 @@ async def run(args: Namespace, config: Config) -> int:
         settings.scorer = "local"
     with bind(args.host, args.port, token) as listener:
         async with scorers.open_scorer(settings) as scorer:
-            routes = (lambda app: mount(app, scorer, config)) if args.openenv else None
-            await serve(
-                create_app(scorer, settings, token=token, max_queue=args.max_queue, add_routes=routes), listener
+            app = create_app(
+                scorer,
+                settings,
+                token=token,
+                max_queue=args.max_queue,
+                add_routes=lambda app: [mount(app, scorer, config) for mount in mounts],
             )
+            await serve(app, listener)
     return 0

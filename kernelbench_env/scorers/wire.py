@@ -77,10 +77,12 @@ def read_request(data: bytes | str) -> Request:
         require_version(client=_Versioned.model_validate_json(data).version, scorer=__version__)
         return Request.model_validate_json(data)
     except ValidationError as invalid:
-        errors = (
-            f"{'.'.join(map(str, error['loc']))[:100] or 'body'}: {error['msg']}" for error in invalid.errors()[:5]
-        )
-        raise InputError(f"The request is not valid. {'; '.join(errors)}") from None
+        raise not_valid(invalid) from None
+
+
+def not_valid(invalid: ValidationError) -> InputError:
+    errors = (f"{'.'.join(map(str, error['loc']))[:100] or 'body'}: {error['msg']}" for error in invalid.errors()[:5])
+    return InputError(f"The request is not valid. {'; '.join(errors)}")
 
 
 def read_reply(data: bytes | str) -> Reply:

@@ -1,13 +1,16 @@
 """The service's routes."""
 
 import asyncio
+import base64
 import contextlib
 import hmac
+import json
 import logging
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -28,6 +31,8 @@ from kernelbench_env.verdict import Status, Verdict
 
 QUEUE_PER_DEVICE = 256
 
+T = TypeVar("T")
+
 
 def create_app(
     scorer: Scorer,
@@ -42,8 +47,9 @@ def create_app(
 
     `behind_proxy` says that something in front authenticates callers. What `add_routes` adds needs the token too.
     """
-    routes = _Routes(scorer, settings, max_queue or QUEUE_PER_DEVICE * scorer.device.count)
+    routes = Service(scorer, settings, max_queue or QUEUE_PER_DEVICE * scorer.device.count)
     app = FastAPI(title="kernelbench-env scorer", openapi_url=None)
+    app.state.service = routes
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     app.post("/score")(routes.score)
@@ -56,19 +62,24 @@ def create_app(
     return app
 
 
-class _Routes:
+class Service:
+    """The service's own routes, and the queue and counts that added ones share, as `app.state.service`."""
+
     def __init__(self, scorer: Scorer, settings: ScoringSettings, max_queue: int) -> None:
         self._scorer, self._settings, self._max_queue = scorer, settings, max_queue
         self._open = 0
-        self._metrics = Metrics(scorer)
-        self._metrics.open_requests.set_function(lambda: self._open)
+        self.counts = Metrics(scorer)
+        self.counts.open_requests.set_function(lambda: self._open)
+        self.more_health: Callable[[bool], dict[str, object]] = lambda in_service: {}
 
     async def health(self) -> Response:
         reply = await wire.answer(self._scorer, self._settings, wire.Request())
-        return _json(reply, 503 if set(reply.states.values()) == {OUT_OF_SERVICE} else 200)
+        in_service = set(reply.states.values()) != {OUT_OF_SERVICE}
+        fields = self.more_health(in_service) | json.loads(reply.model_dump_json())
+        return JSONResponse(fields, 200 if in_service else 503)
 
     async def metrics(self) -> Response:
-        return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(self.counts.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def score(self, http: Request) -> Response:
         return await self._work(http, with_completion=True)
@@ -76,41 +87,46 @@ class _Routes:
     async def audit(self, http: Request) -> Response:
         return await self._work(http, with_completion=False)
 
-    async def _work(self, http: Request, with_completion: bool) -> Response:
-        if self._open >= self._max_queue:  # before the body is read, so that the queue bounds memory too
-            self._metrics.turned_away.inc()
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        """A place in the queue. Take it before the body is read, so that the queue bounds memory too."""
+        if self._open >= self._max_queue:
+            self.counts.turned_away.inc()
             raise HTTPException(429, f"{self._open} requests are already waiting.", {"Retry-After": "1"})
         self._open += 1
         try:
-            request = wire.read_request(await http.body())
-            if request.problem is None or (request.completion is not None) != with_completion:
-                raise InputError(f"Expected `problem` and {'' if with_completion else 'no '}`completion`.")
-            reply = await self._answer_while_connected(http, request)
-        except ClientDisconnect:
-            self._metrics.abandoned.inc()
-            return Response(status_code=499)
+            yield
         finally:
             self._open -= 1
-        if reply.verdict:
-            self._metrics.count(reply.verdict)
-        return _json(reply, 200)
 
-    async def _answer_while_connected(self, http: Request, request: wire.Request) -> wire.Reply:
-        work = asyncio.create_task(wire.answer(self._scorer, self._settings, request))
-        left = asyncio.ensure_future(http.receive())  # after the body, the only message is the disconnection
+    async def _work(self, http: Request, with_completion: bool) -> Response:
         try:
-            await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            work.cancel()
-            left.cancel()
-            await asyncio.wait([work, left])
-        if work.cancelled():
-            raise ClientDisconnect
-        return work.result()
+            with self.place():
+                request = wire.read_request(await http.body())
+                if request.problem is None or (request.completion is not None) != with_completion:
+                    raise InputError(f"Expected `problem` and {'' if with_completion else 'no '}`completion`.")
+                reply = await while_connected(http, wire.answer(self._scorer, self._settings, request))
+        except ClientDisconnect:
+            self.counts.abandoned.inc()
+            return Response(status_code=499)
+        if reply.verdict:
+            self.counts.count(reply.verdict)
+        return Response(reply.model_dump_json(), media_type="application/json")
 
 
-def _json(reply: wire.Reply, status: int) -> Response:
-    return Response(reply.model_dump_json(), status, media_type="application/json")
+async def while_connected(http: Request, answer: Awaitable[T]) -> T:
+    """For a request whose body has been read. If the client leaves, cancels `answer` and raises ClientDisconnect."""
+    work = asyncio.ensure_future(answer)
+    left = asyncio.ensure_future(http.receive())  # after the body, the only message is the disconnection
+    try:
+        await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        work.cancel()
+        left.cancel()
+        await asyncio.wait([work, left])
+    if work.cancelled():
+        raise ClientDisconnect
+    return work.result()
 
 
 def _explain(host_status: int, _: Request, error: Exception) -> Response:
@@ -246,8 +262,7 @@ class AccessGuard:
 
     def _refusal(self, headers: Headers) -> JSONResponse | None:
         if self._token:
-            scheme, _, offered = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode(), self._token.encode()):
+            if not hmac.compare_digest(_offered_token(headers), self._token.encode()):
                 detail = f"Send the service's {TOKEN_VARIABLE} as a bearer token."
                 return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
         elif not self._behind_proxy and not _from_this_machine(headers):
@@ -257,6 +272,15 @@ class AccessGuard:
         if length.isdecimal() and int(length) > MAX_REQUEST_BYTES:
             return JSONResponse({"detail": _TOO_LARGE}, 413)
         return None
+
+
+def _offered_token(headers: Headers) -> bytes:
+    """A client that cannot set a header can still put a password in the URL, which is sent as Basic."""
+    scheme, _, offered = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(offered).partition(b":")[2]
+    return offered.strip().encode() if scheme.lower() == "bearer" else b""
 
 
 def _from_this_machine(headers: Headers) -> bool:
