@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from kernelbench_env.errors import InputError
 from kernelbench_env.integrations.grader import BlockingGrader, Grade
 from kernelbench_env.problem import Problem
+from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Status
 
 if TYPE_CHECKING:
@@ -56,10 +57,7 @@ def compute_score(
     verl passes neither tokens nor the prompt, so `reasoning_opened` has to say that the chat template opens reasoning.
     """
     settings = {name: value for name, value in arguments.items() if name not in _FROM_VERL}
-    try:
-        problem = Problem.model_validate_json(ground_truth)
-    except ValidationError:
-        raise InputError("ground_truth does not hold a problem. Make the dataset with make_dataset.") from None
+    problem = read_problem(ground_truth)
     with _opening:
         worker = _worker(json.dumps(settings, sort_keys=True, default=str))
     grade, score = worker.score(problem, ("<think>" if reasoning_opened else "") + solution_str)
@@ -69,6 +67,21 @@ def compute_score(
         "speedup": grade.verdict.speedup or 0.0,
         "unscored": float(grade.reward is None),
     }
+
+
+def read_problem(ground_truth: str) -> Problem:
+    try:
+        return Problem.model_validate_json(ground_truth)
+    except ValidationError:
+        raise InputError("ground_truth does not hold a problem. Make the dataset with make_dataset.") from None
+
+
+def require_shared(settings: EnvSettings, key: str) -> None:
+    if settings.scorer == "local":
+        raise InputError(
+            "Each of verl's workers would start a scorer of its own on the same devices. "
+            f"Start one with `kernelbench-env scorer`, and set {key} to its URL."
+        )
 
 
 class _Worker:
@@ -102,9 +115,5 @@ class _Worker:
 def _worker(settings: str) -> _Worker:
     """Lasts as long as the process, since verl never says that it is done."""
     grader = BlockingGrader(**json.loads(settings))
-    if grader.settings.scorer == "local":
-        raise InputError(
-            "Each of verl's workers would start a scorer of its own on the same devices. "
-            "Start one with `kernelbench-env scorer`, and set reward_kwargs.scorer to its URL."
-        )
+    require_shared(grader.settings, "reward_kwargs.scorer")
     return _Worker(grader.__enter__())
