@@ -2,18 +2,22 @@
 
 import asyncio
 import importlib.metadata
+import os
 import platform
+import subprocess
 from argparse import Namespace
 
-from kernelbench_env import scorers
+from kernelbench_env import confinement, scorers
 from kernelbench_env.cli.terminal import printable
 from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.confinement import LAYERS
 from kernelbench_env.engine.devices import BUSY_BYTES, visible_gpus
 from kernelbench_env.errors import KernelBenchEnvError
 from kernelbench_env.harness.messages import PROBE_SOURCE
 from kernelbench_env.settings import Config
+
+# Grading uses parts of torch that are private, and may change in any release.
+TESTED_TORCH = ("2.11", "2.14")
 
 
 async def run(args: Namespace, config: Config) -> int:
@@ -21,6 +25,8 @@ async def run(args: Namespace, config: Config) -> int:
     _line("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in ("torch", "triton"):
         _line(package, _version(package))
+    if ".".join(_version("torch").split(".")[:2]) not in TESTED_TORCH:
+        _line("warning", f"Grading is tested only with torch {' and '.join(TESTED_TORCH)}. Run `scripts/test` first.")
     if settings.scorer == "local":
         await _describe_host(settings)
     try:
@@ -30,8 +36,10 @@ async def run(args: Namespace, config: Config) -> int:
         _line("scoring", f"FAILED. {error}")
         return 1
     _line("confinement", ", ".join(device.confinement) or "none")
-    if missing := [layer for layer in LAYERS if layer not in device.confinement]:
+    if missing := [layer for layer in confinement.LAYERS if layer not in device.confinement]:
         _line("not active", f"{', '.join(missing)} (see docs/confinement.md)")
+    if settings.scorer == "local" and await asyncio.to_thread(_environment_is_readable):
+        _line("warning", "A submission can read other processes' environment variables here. Keep keys off this host.")
     _line("scoring", f"ok. A known-good {device.language} kernel is correct on {device.count} x {device.name}.")
     return 0
 
@@ -56,6 +64,14 @@ async def _describe_host(settings: ScoringSettings) -> None:
     _line("toolchain", str(builder.toolchain))
     if builder.toolchain and builder.toolchain.cuda_problem:
         _line("nvcc", f"{builder.toolchain.cuda_problem} Triton and `cpp` do not need it.")
+
+
+def _environment_is_readable() -> bool:
+    """No layer hides /proc. Linux refuses these reads to a confined process, and gVisor does not."""
+    with confinement.private_folder() as folder:
+        policy = confinement.Policy(folder)
+        argv = confinement.command(policy, ["head", "-c1", f"/proc/{os.getpid()}/environ"])
+        return bool(subprocess.run(argv, env=confinement.environment(policy), capture_output=True).stdout)
 
 
 def _version(package: str) -> str:

@@ -6,12 +6,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from . import landlock, limits, linux, mounts, privileges, seccomp
+from . import checks, landlock, limits, linux, mounts, privileges, seccomp
 from .policy import LAYERS, Policy, View
 
 
 def confine(policy: Policy) -> tuple[str, ...]:
-    """Confine this process and its descendants for good, move to the folder, and name the layers that took hold.
+    """Confine this process and its descendants for good, move to the folder, and name the layers seen to work.
 
     The process must have one thread. Its environment, open descriptors and process group are left to the caller.
     """
@@ -33,7 +33,8 @@ def _apply(policy: Policy) -> set[str]:
     def attempt(name: str, step: Callable[[], None]) -> None:
         if name not in policy.skip_layers:
             with contextlib.suppress(OSError):
-                step()
+                with checks.seen_to_work(name, policy):
+                    step()
                 active.add(name)
 
     own_users = _enter_user_namespace_if_needed(policy)
@@ -46,7 +47,7 @@ def _apply(policy: Policy) -> set[str]:
     if "uid" not in active:
         with contextlib.suppress(OSError):
             privileges.reclaim_folder(view.folder)
-    if "limits" in active:
+    if "limits" not in policy.skip_layers:  # even where the cap on memory has no effect
         with contextlib.suppress(OSError):
             limits.limit_processes(policy, counted_alone="uid" in active or (own_users and linux.version() >= (5, 14)))
     attempt("capabilities", privileges.drop_capabilities)

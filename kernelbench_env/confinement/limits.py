@@ -13,11 +13,16 @@ def apply(policy: Policy) -> None:
     _lower(resource.RLIMIT_FSIZE, policy.file_bytes)
     _lower(resource.RLIMIT_NOFILE, policy.open_files)
     if policy.memory_bytes is not None:
-        # CUDA reserves far more address space than there is memory. RLIMIT_DATA counts only private writable pages.
-        kind, counter = (resource.RLIMIT_DATA, "VmData") if policy.gpu else (resource.RLIMIT_AS, "VmSize")
+        kind, counter = memory_limit(policy)
         _lower(kind, _mapped_bytes(counter) + policy.memory_bytes)
     with contextlib.suppress(OSError):
         write_setting("/proc/self/oom_score_adj", "1000")  # first in line for the out-of-memory killer
+
+
+def memory_limit(policy: Policy) -> tuple[int, str]:
+    """Which limit caps memory, and the line of /proc/self/status that it counts."""
+    # CUDA reserves far more address space than there is memory. RLIMIT_DATA counts only private writable pages.
+    return (resource.RLIMIT_DATA, "VmData") if policy.gpu else (resource.RLIMIT_AS, "VmSize")
 
 
 def limit_processes(policy: Policy, counted_alone: bool) -> None:

@@ -57,6 +57,12 @@ def drop_capabilities() -> None:
     call("capset", _capability_header(), bytes(24))
 
 
+def has_capabilities() -> bool:
+    sets = (ctypes.c_uint32 * 6)()
+    call("capget", _capability_header(), sets)
+    return any(sets)
+
+
 def forbid_new_privileges() -> None:
     prctl(_SET_NO_NEW_PRIVS, 1)
 

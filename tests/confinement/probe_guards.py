@@ -74,6 +74,8 @@ def connect(server):
             client.connect(server.getsockname())
         else:
             client.sendto(b"hello", server.getsockname())
+            server.settimeout(1)  # sending can succeed on another network's loopback
+            server.recv(5)
 
 
 def in_child(action):
@@ -133,6 +135,10 @@ def succeeds(action):
         return action() is not False
     except (OSError, MemoryError):
         return False
+
+
+def has_default_acl(folder):
+    return succeeds(lambda: os.getxattr(folder, "system.posix_acl_default"))
 
 
 def probes(outside, shared, servers, bystander, buffer, channel):
@@ -226,7 +232,8 @@ def main(user, skipped, device):
                 os._exit(0)
             theirs.close()
             ours.recv(1)
-            os.umask(0o077)
+            if has_default_acl(folder):  # without one, only write_file is sure to give a readable file
+                os.umask(0o077)
             (folder / "late").write_text("late")
             memory = os.memfd_create("input")
             os.write(memory, b"input")

@@ -54,6 +54,9 @@ STOPPED_BY = {
 }
 # Hosts may refuse these by themselves, through Yama, sysctls or a container's own filter.
 HOST_MAY_STOP = {"judge_mem", "judge_memory_call", "new_namespace", "io_uring"}
+GVISOR = os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # what it always says
+# What docs/confinement.md lists as open there. It checks nobody's right to renice, which has no effect either.
+GVISOR_ALLOWS = {"judge_environ", "judge_descriptors", "renice_bystander"} if GVISOR else set()
 SKIPS = ["", *LAYERS, "mounts,network", "mounts,network,uid", "landlock,uid", "landlock,seccomp"]
 
 
@@ -81,7 +84,7 @@ def reached(report):
 
 
 def must_be_stopped(report):
-    return {name for name, layers in STOPPED_BY.items() if set(layers) & set(report["layers"])}
+    return {name for name, layers in STOPPED_BY.items() if set(layers) & set(report["layers"])} - GVISOR_ALLOWS
 
 
 def test_every_probe_works_unconfined(user):
@@ -115,10 +118,46 @@ def test_gpu_policy_allows_what_the_driver_does_and_keeps_the_guards(user, skipp
     assert not reached(report) & must_be_stopped(report)
 
 
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_limits_are_reported_exactly_where_memory_is_capped(device):
+    report = probe("same", "", device)
+    assert ("limits" in report["layers"]) == ("large_mapping" not in reached(report))
+    assert "large_file" not in reached(report)
+
+
+@pytest.mark.parametrize(
+    ("layer", "step"),
+    [
+        ("mounts", "mounts.enter"),
+        ("network", "linux.unshare"),
+        ("limits", "limits.resource.setrlimit"),
+        ("uid", "privileges.drop_uid"),
+        ("capabilities", "privileges.drop_capabilities"),
+        ("landlock", "landlock.restrict"),
+        ("seccomp", "seccomp.install"),
+    ],
+)
+def test_a_layer_that_is_accepted_but_does_nothing_is_not_reported(layer, step, tmp_path):
+    if layer in ("uid", "capabilities") and os.geteuid():
+        pytest.skip("only root has these to lose")
+    if layer == "seccomp" and subprocess.run(["unshare", "true"], capture_output=True).returncode:
+        pytest.skip("this container has a filter of its own")
+    others = tuple(set(LAYERS) - {layer})
+    code = f"""
+from kernelbench_env.confinement import Policy, layers
+layers.{step} = lambda *arguments, **options: None
+print(layers.confine(Policy({str(tmp_path)!r}, skip_layers={others})))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "()"
+    assert not list(tmp_path.iterdir())
+
+
 def test_threads_are_limited(user):
     report = probe(user)
     if report["uid"] == 0 or not {"uid", "mounts"} & set(report["layers"]):
         pytest.skip("the kernel counts threads by uid, and exempts root")
+    if GVISOR and "uid" not in report["layers"]:
+        pytest.skip("a shared uid gets room for the host's threads, which gVisor does not count")
     assert "many_threads" not in reached(report)
 
 
