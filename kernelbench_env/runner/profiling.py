@@ -1,7 +1,10 @@
 """A program that traces `problem.py` and `solution.py`, in the working directory, into `trace.json`."""
 
 import importlib
+import os
 import sys
+import types
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,12 @@ CALLS = 3
 
 
 def main(precision: str) -> None:
-    problem, solution = importlib.import_module("problem"), importlib.import_module("solution")
+    problem = importlib.import_module("problem")
+    # As when it was graded, the solution has the problem's names in scope.
+    solution = sys.modules["solution"] = types.ModuleType("solution")
+    vars(solution).update({name: value for name, value in vars(problem).items() if not name.startswith("__")})
+    solution.__file__ = os.path.abspath("solution.py")
+    exec(compile(Path(solution.__file__).read_text(), solution.__file__, "exec"), vars(solution))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
