@@ -12,6 +12,7 @@ from typing import Any
 import modal
 
 from kernelbench_env.cli import modal_jobs, modal_run
+from kernelbench_env.confinement.policy import SKIP_VARIABLE
 from kernelbench_env.scorers.modal import deployment, worker
 
 ROOT = Path(__file__).parent
@@ -50,8 +51,11 @@ def with_files(base: modal.Image, *names: str, target: str = "/opt/source") -> m
     return base
 
 
+# A container imports this file again, and must find the same app and volume.
+PASSED_ON = {deployment.APP_VARIABLE: deployment.app_name(), SKIP_VARIABLE: os.environ.get(SKIP_VARIABLE, "")}
+
 installed = with_files(libraries, "kernelbench_env", "prompts", "configs", "pyproject.toml", "README.md", "LICENSE")
-installed = installed.run_commands(
+installed = installed.env(PASSED_ON).run_commands(
     "pip wheel --no-deps --wheel-dir /opt/wheel /opt/source && pip install --no-deps /opt/wheel/*.whl"
 )
 # Leaves the precompiled headers in the image. On the workers' GPU, since they are keyed by it and by its host's CPU.

@@ -32,6 +32,7 @@ PROGRAM = (sys.executable, "-m", "kernelbench_env")
 COMMIT_SECONDS = 60.0
 MAX_FILES_BYTES = 256 << 20
 
+_GPU_MARK = re.compile(r'^[^"\n]*mark\.gpu', re.MULTILINE)
 _LEFT_OUT = {".git", ".venv", "__pycache__"}
 
 
@@ -156,7 +157,9 @@ def gpu_tests(folder: Path, arguments: Sequence[str]) -> int:
     """`folder` holds the tests but not the package, so they import the installed wheel."""
     if not devices.visible_gpus():
         raise HostError("No GPU is visible, so every test would be skipped.")
-    return subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu", *arguments], cwd=folder)
+    # The other modules are not even imported: they may need the manual, or extras that the image lacks.
+    others = [f"--ignore={path}" for path in folder.rglob("test_*.py") if not _GPU_MARK.search(path.read_text())]
+    return subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu", *others, *arguments], cwd=folder)
 
 
 def inspect(volume: Path, name: str, arguments: Sequence[str]) -> int:

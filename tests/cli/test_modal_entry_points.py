@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -16,6 +17,7 @@ from kernelbench_env.cli import modal_jobs, modal_run
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine import devices
 from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.scorers import wire
 from kernelbench_env.scorers.modal import deployment, worker
 from tests.scorers.contract import PROBLEM, until
 
@@ -174,7 +176,7 @@ def test_score_prints_the_verdict_and_keeps_a_profile(tmp_path, fake_scorer, mon
         score("no_device")
     capsys.readouterr()
 
-    code = "import torch\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return x.square() + 1\n"
+    code = "class ModelNew(Model):\n    def forward(self, x):\n        return x.square() + 1\n"
     assert score(f"correct \n```python\n{code}```") == 0
     assert json.loads(capsys.readouterr().out)["reward"] > 0
     ((path, trace),) = kept.items()
@@ -203,6 +205,20 @@ async def test_the_web_endpoint_serves_its_rules_and_retires_a_failed_container(
     await until(lambda: stopped)
     await container.close()
     assert not fake_scorer.open
+
+
+@pytest.mark.parametrize("letter", ["\x01", "\U0001f600"])
+async def test_a_reply_fits_a_spawned_call(fake_scorer, letter):
+    import cbor2  # what Modal encodes with
+
+    container = worker.Worker()
+    await container.start("{}")
+    request = wire.Request(problem=PROBLEM, completion=f"wrong {letter * 2000}")
+    envelope = await container.answer(zlib.compress(request.model_dump_json().encode()))
+    await container.close()
+    assert len(cbor2.dumps(envelope)) <= 8192
+    verdict = wire.read_reply(envelope["reply"]).verdict
+    assert verdict.status == "wrong" and verdict.feedback.startswith(letter * 500)
 
 
 def test_a_containers_settings_name_the_language_and_no_local_path():

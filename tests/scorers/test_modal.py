@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import secrets
 import sys
 from subprocess import PIPE, STDOUT
@@ -10,6 +11,7 @@ import psutil
 import pytest
 from modal_proto import api_pb2 as api
 
+from kernelbench_env.cli import modal_jobs
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import open_scorer, remote, wire
 from kernelbench_env.verdict import Status
@@ -20,8 +22,8 @@ from tests.support.commands import ROOT
 RESULT = api.GenericResult
 
 
-async def modal_cli(*arguments):
-    variables = {name: value for name, value in os.environ.items() if name != "MODAL_ALLOW_PICKLE"}
+async def modal_cli(*arguments, **more):
+    variables = {name: value for name, value in os.environ.items() if name != "MODAL_ALLOW_PICKLE"} | more
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "modal", *arguments, cwd=ROOT, env=variables, stdout=PIPE, stderr=STDOUT
     )
@@ -39,7 +41,7 @@ async def stand_in(tmp_path_factory, cache_dir):
             for name, value in (started.variables | {"MODAL_ALLOW_PICKLE": "1"}).items():
                 patch.setenv(name, value)
             patch.setattr(remote, "FIRST_WAIT_SECONDS", 0.001)
-            status, output = await modal_cli("deploy", "modal_deploy.py")
+            status, output = await modal_cli("deploy", "modal_deploy.py", KERNELBENCH_ENV_SKIP_LAYERS="landlock")
             assert status == 0, output
             yield started
 
@@ -97,6 +99,24 @@ async def test_workers_are_confined_pinned_and_have_their_headers(stand_in):
 async def test_the_image_gets_the_data_files_and_the_tests_get_no_source(stand_in):
     assert (stand_in.folder / "opt/source/kernelbench_env/harness/probe.cpp").exists()
     assert {path.name for path in (stand_in.folder / "opt/checks").iterdir()} == {"tests", "pyproject.toml"}
+
+
+async def test_the_gpu_tests_are_found_among_the_shipped_files(stand_in, monkeypatch, capfd):
+    monkeypatch.setattr(modal_jobs.devices, "visible_gpus", lambda: ["a GPU"])
+    status = await asyncio.to_thread(modal_jobs.gpu_tests, stand_in.folder / "opt/checks", ["--collect-only", "-q"])
+    output = capfd.readouterr().out
+    assert status == 0, output
+    marked = [
+        path for path in (ROOT / "tests").rglob("*.py") if re.search(r"^[^\"\n]*mark\.gpu", path.read_text(), re.M)
+    ]
+    assert marked and all(f"{path.relative_to(ROOT)}::" in output for path in marked)
+
+
+async def test_containers_know_their_app_and_which_layers_to_skip(stand_in):
+    commands = [command for image in stand_in.images for command in image.dockerfile_commands]
+    assert {"ENV KERNELBENCH_ENV_MODAL_APP=kernelbench-env", "ENV KERNELBENCH_ENV_SKIP_LAYERS=landlock"} <= set(
+        commands
+    )
 
 
 async def test_an_app_that_is_not_deployed_says_how(stand_in, cache_dir, monkeypatch):

@@ -5,6 +5,7 @@ import re
 
 from kernelbench_env.errors import InputError
 
+APP_VARIABLE = "KERNELBENCH_ENV_MODAL_APP"
 DEFAULT_GPU = "H100"
 # A build takes about four times as long as judging. Modal's cores are physical, with two threads each.
 WORKER_CORES = 8
@@ -12,13 +13,15 @@ WORKER_MEMORY_MIB = 48 << 10
 # Enough submissions in a container that some are always built and waiting for its GPU.
 TARGET_INPUTS = 16
 MAX_INPUTS = 32
+# Past 8 KiB, a spawned call's input or reply goes through storage that a worker cannot reach.
+MAX_SPAWN_BYTES = 8000
 
 # Under the plain name, Modal may hand out a faster card.
 _PINNED = {"H100": "H100!", "A100": "A100-40GB"}
 
 
 def app_name() -> str:
-    return os.environ.get("KERNELBENCH_ENV_MODAL_APP") or "kernelbench-env"
+    return os.environ.get(APP_VARIABLE) or "kernelbench-env"
 
 
 def pinned(gpu: str) -> str | None:

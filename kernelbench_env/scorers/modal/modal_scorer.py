@@ -18,8 +18,6 @@ from kernelbench_env.scorers import wire
 from kernelbench_env.scorers.modal import deployment
 from kernelbench_env.scorers.remote import RemoteScorer, Transient
 
-# Only a spawned call can be cancelled, but past 8 KiB its input goes through storage that a worker cannot reach.
-MAX_SPAWN_BYTES = 8000
 FORGET_SECONDS = 600.0  # a container that has been silent this long has been scaled down
 
 _SENT = {"language", "protocol", "precision", "baseline", "run_timeout", "build_timeout"}
@@ -90,7 +88,7 @@ class ModalScorer(RemoteScorer):
         return reply
 
     async def _call(self, payload: bytes) -> object:
-        if len(payload) > MAX_SPAWN_BYTES:
+        if len(payload) > deployment.MAX_SPAWN_BYTES:  # otherwise spawned, since only such a call can be cancelled
             return await self._worker.answer.remote.aio(payload)
         spawning = asyncio.ensure_future(self._worker.answer.spawn.aio(payload))
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import zlib
@@ -16,10 +17,12 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import wire
+from kernelbench_env.scorers.modal.deployment import MAX_SPAWN_BYTES
 
 logger = logging.getLogger(__name__)
 
 LAST_REPLIES_SECONDS = 5.0
+_ERROR_CHARS = 1500
 
 
 class Worker:
@@ -51,12 +54,12 @@ class Worker:
             request = wire.read_request(zlib.decompress(payload))
             if self._failure:
                 raise self._failure
-            return envelope | {"reply": (await wire.answer(self._scorer, self._settings, request)).model_dump_json()}
+            return envelope | {"reply": _inline(await wire.answer(self._scorer, self._settings, request))}
         except InputError as error:
-            return envelope | {"refused": str(error)}
+            return envelope | {"refused": str(error)[:_ERROR_CHARS]}
         except HostError as error:
             await self._retire(str(error))
-            return envelope | {"faulted": str(error)}
+            return envelope | {"faulted": str(error)[:_ERROR_CHARS]}
 
     def web_app(self) -> Any:
         from kernelbench_env.scorers.service.app import create_app
@@ -79,3 +82,23 @@ class Worker:
             await modal.experimental.stop_fetching_inputs.aio()
         except modal.exception.Error:  # a restricted container may not be allowed to ask
             asyncio.get_running_loop().call_later(LAST_REPLIES_SECONDS, os._exit, 1)
+
+
+def _inline(reply: wire.Reply) -> str:
+    """As JSON that a spawned call can return. A submission has a hand in some of its texts, so those give way."""
+    text, chars = reply.model_dump_json(), MAX_SPAWN_BYTES
+    fields = json.loads(text)
+    while len(text.encode()) > MAX_SPAWN_BYTES and chars:
+        chars //= 2
+        shortened = {key: _shortened(fields[key], chars) for key in ("verdict", "audit")}
+        text = json.dumps(fields | shortened, ensure_ascii=False, separators=(",", ":"))
+    return text
+
+
+def _shortened(value: Any, chars: int) -> Any:
+    if isinstance(value, list):
+        return [_shortened(item, chars) for item in value]
+    if isinstance(value, dict):
+        texts = ("feedback", "reason", "name")
+        return {key: item[:chars] if key in texts else _shortened(item, chars) for key, item in value.items()}
+    return value
