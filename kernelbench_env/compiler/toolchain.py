@@ -103,9 +103,9 @@ def probe(job: BuildJob, folder: Path, capability: str | None) -> Toolchain:
     if cuda_home:
         variables |= {"CUDA_HOME": str(cuda_home), "NVCC_CCBIN": cxx}
         readable.append(cuda_home)
-        # A slim toolkit has no cuBLAS or cuDNN, but the wheels that torch depends on do.
+        # A slim toolkit has no cuBLAS, and a full one no cuDNN, but the wheels that torch depends on have both.
         wheels = sorted(torch_folder.parent.glob("nvidia/*/include"))
-        if wheels and not (cuda_home / "include/cublas_v2.h").exists():
+        if wheels and not all((cuda_home / "include" / name).exists() for name in ("cublas_v2.h", "cudnn.h")):
             links = _linkable(folder.resolve() / f"{key}-libraries", [include.with_name("lib") for include in wheels])
             variables |= {"CPLUS_INCLUDE_PATH": os.pathsep.join(map(str, wheels)), "LIBRARY_PATH": str(links)}
             readable.append(links)

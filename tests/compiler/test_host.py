@@ -1,6 +1,7 @@
 """A broken host is never the model's error, and the model's error is never the host's."""
 
 import asyncio
+import json
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,24 @@ async def test_the_toolkit_is_found_behind_a_wrapper_script(builder, tmp_path, m
     wrapper.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     assert toolchain._cuda_home(BuildJob()) == builder.toolchain.cuda_home
+
+
+async def test_cudnn_is_found_beside_a_full_toolkit(builder, tmp_path, monkeypatch):
+    if builder.toolchain.cuda is None:
+        pytest.skip("needs nvcc")
+    full = tmp_path / "cuda"
+    (full / "include").mkdir(parents=True)
+    (full / "include/cublas_v2.h").touch()
+    (full / "bin").symlink_to(builder.toolchain.cuda_home / "bin")
+    monkeypatch.setattr(toolchain, "_cuda_home", lambda job: full)
+    commands = {"cpp": {}, "cuda": {}, "torch": "2", "cxx": "g++", "nvcc": ""}  # asking torch takes seconds
+    (tmp_path / "described.json").write_text(json.dumps(commands))
+    monkeypatch.setattr(toolchain, "made_once", lambda *_: tmp_path / "described.json")
+    found = toolchain.probe(BuildJob(), tmp_path, None)
+    with found.workshop(BuildJob()) as shop:
+        shop.write("a.cpp", "#include <cudnn_version.h>\nint main() { return CUDNN_MAJOR < 8; }")
+        shop.must_run([found.cxx, "a.cpp", "-shared", "-lcudnn"], "find cuDNN")
+        assert (shop.folder / "a.out").exists()
 
 
 async def test_an_unusable_cache_folder_is_the_hosts_fault(tmp_path):
