@@ -272,7 +272,10 @@ class Judge:
 
 def _cpu_name() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    name = fields.get("model name", platform.machine())
+    if name == "unknown":  # as gVisor says of every CPU, which would make different ones' speeds look comparable
+        name = f"{fields.get('vendor_id')} family {fields.get('cpu family')} model {fields.get('model')}"
     return f"CPU ({name})"
 
 
