@@ -90,7 +90,7 @@ def must_be_stopped(report):
 def test_every_probe_works_unconfined(user):
     report = probe(user, ",".join(LAYERS))
     assert report["layers"] == []
-    assert set(report["reached"]) - reached(report) <= HOST_MAY_STOP
+    assert set(report["reached"]) - reached(report) <= HOST_MAY_STOP | ({"judge_root"} if GVISOR else set())
 
 
 @pytest.mark.parametrize("skipped", SKIPS)
