@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from kernelbench_env import confinement
 from kernelbench_env.compiler import diagnostics
+from kernelbench_env.confinement.lifetime import ending_with_us
 from kernelbench_env.errors import HostError
 
 MAX_OUTPUT_BYTES = 1 << 20
@@ -162,7 +163,7 @@ class Workshop:
             try:
                 with contextlib.suppress(OSError):
                     os.setpriority(os.PRIO_PGRP, process.pid, 19)
-                with _ending_with_us(process.pid):
+                with ending_with_us(process.pid):
                     output = self._read(process)
             finally:
                 _kill_tree(process.pid)
@@ -231,17 +232,6 @@ def workshop(
 ) -> Iterator[Workshop]:
     with confinement.private_folder() as folder:
         yield Workshop(job, confinement.Policy(folder=folder, readable=tuple(readable)), variables or {})
-
-
-@contextlib.contextmanager
-def _ending_with_us(group: int) -> Iterator[None]:
-    """Kills the group if this process dies without the chance to, which a shell sees as the end of its input."""
-    script = f"read line || kill -s KILL -- -{group}"
-    with subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env={}, process_group=0) as watcher:
-        try:
-            yield
-        finally:
-            watcher.kill()
 
 
 def _kill_tree(leader: int) -> None:

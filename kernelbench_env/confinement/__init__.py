@@ -1,4 +1,4 @@
-"""Confinement for the processes that run submitted code.
+"""Confinement for the processes that run submitted code, or a problem's.
 
 It does not stop an attack on the kernel or the GPU driver, and each layer holds only where the host offers it:
 docs/confinement.md lists what is left open. The package uses the standard library and relative imports alone, because

@@ -53,7 +53,7 @@ def _apply(policy: Policy) -> set[str]:
     attempt("capabilities", privileges.drop_capabilities)
     attempt("landlock", lambda: landlock.restrict(view, own_root))
     signals_fenced = privileges.has_private_uid() or ("landlock" in active and landlock.scopes_signals())
-    attempt("seccomp", lambda: seccomp.restrict(active, policy.gpu, signals_fenced))
+    attempt("seccomp", lambda: seccomp.restrict(active, policy.gpu, signals_fenced, policy.chooses_cores))
     return active
 
 

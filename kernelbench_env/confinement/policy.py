@@ -38,6 +38,8 @@ class Policy:
     skip_layers: tuple[str, ...] = field(default_factory=_skipped_on_this_host)
     toolchain: tuple[Path, ...] = field(default_factory=toolchain_paths)
     """Found by the trusted side, since the confined side has another environment and working directory."""
+    chooses_cores: bool = False
+    """Whether its threads may move themselves to other cores."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "folder", Path(self.folder).absolute())

@@ -63,6 +63,12 @@ def has_capabilities() -> bool:
     return any(sets)
 
 
+def hide_from_root_peers() -> None:
+    """Where the uid could not be dropped, only its capabilities kept root's memory from other confined processes."""
+    if os.geteuid() == 0:
+        prctl(_SET_DUMPABLE, 0)
+
+
 def forbid_new_privileges() -> None:
     prctl(_SET_NO_NEW_PRIVS, 1)
 

@@ -90,7 +90,7 @@ _F_SETOWN, _F_SETSIG, _F_SETOWN_EX = 8, 10, 15
 _TIOCSPGRP, _TIOCSTI, _TIOCLINUX, _FIOSETOWN, _SIOCSPGRP = 0x5410, 0x5412, 0x541C, 0x8901, 0x8902
 
 
-def restrict(layers: set[str], gpu: bool, signals_fenced: bool) -> None:
+def restrict(layers: set[str], gpu: bool, signals_fenced: bool, chooses_cores: bool = False) -> None:
     rules = _each(f"{_OTHER_PROCESSES} {_NAMESPACES} {_KERNEL_FEATURES}", DENY) | _each(_GROUPS_AND_SCHEDULING, IGNORE)
     rules |= _each("prlimit64 move_pages migrate_pages", when(0, [0, os.getpid()], ALLOW, DENY))
     rules |= {
@@ -104,6 +104,8 @@ def restrict(layers: set[str], gpu: bool, signals_fenced: bool) -> None:
         "ioctl": when(1, [_TIOCSPGRP, _TIOCSTI, _TIOCLINUX, _FIOSETOWN, _SIOCSPGRP], DENY, ALLOW),
     }
     rules |= _socket_rules(any_unix_socket=gpu and {"mounts", "network"} <= layers)
+    if chooses_cores:
+        rules["sched_setaffinity"] = when(0, [0], ALLOW, IGNORE)
     if not signals_fenced:
         rules |= _signal_rules()
     if not layers & {"mounts", "uid"}:

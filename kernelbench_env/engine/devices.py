@@ -81,10 +81,10 @@ def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
 def build_workers(settings: ScoringSettings, gpus: int) -> int:
     """Builds at a time on this host, by default on the cores that the GPUs' judges leave, as far as memory allows."""
     cores = len(os.sched_getaffinity(0)) - CORES_PER_JUDGE * gpus
-    return settings.build_workers or max(1, min(cores, _memory_bytes() // FAST_BYTES))
+    return settings.build_workers or max(1, min(cores, memory_bytes() // FAST_BYTES))
 
 
-def _memory_bytes() -> int:
+def memory_bytes() -> int:
     total: int = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):  # outside a container, or in one without a limit
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 RETRY_SECONDS = 0.5  # or a process that is still dying would take every try
+MOST_DISTRIBUTIONS = 8  # more than there are, but a problem can make its judge name any
 ADMITTED_PER_DEVICE = 64  # further submissions wait, which holds sampling back
 
 
@@ -72,6 +73,9 @@ class Dispatcher:
                 return outcome
             assert isinstance(outcome, Fault)
             conclusive, reason = conclusive and not outcome.shortage, f"The audit failed: {outcome.message}"
+            if outcome.of_problem:
+                conclusive, reason = True, outcome.message
+                break
         device, precision = self._device.name, self._settings.precision
         return Audit(trainable=False, conclusive=conclusive, reason=reason, device=device, precision=precision)
 
@@ -115,7 +119,7 @@ class Dispatcher:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
         compiled = submission.compiled if submission else b""
-        while True:
+        for _ in range(MOST_DISTRIBUTIONS):
             job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
             result = await self._judges.run(job)
             fault, distribution = result.outcome, result.stage.distribution
@@ -124,6 +128,7 @@ class Dispatcher:
             # A reference may assert on the device that its inputs are in range, which takes the judge with it.
             # Finding that out costs no try, or the first submission would fare worse than the rest.
             fatal.add(distribution)
+        return result
 
 
 class AuditCache:

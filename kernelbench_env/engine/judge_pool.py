@@ -1,34 +1,30 @@
 """Judges, one per device, that take jobs from one queue.
 
 Every job gets exactly one result. A judge that fails is replaced, and must grade the known-good kernel before it takes
-another job; a device on which that keeps failing is taken out of service.
+another job; a device on which that keeps failing is taken out of service. A problem that brings down a healthy judge
+is given to none again.
 """
 
 import asyncio
-import contextlib
 import logging
-import multiprocessing
-import pickle
 import socket
-import sys
 import time
-import types
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kernelbench_env.engine.judge_link import JudgeLink
 from kernelbench_env.errors import HostError
-from kernelbench_env.harness.messages import HEADER
-from kernelbench_env.judge import judge_process
-from kernelbench_env.judge.jobs import Assignment, Begin, Fault, Job, JobOutcome, Stage
-from kernelbench_env.judge.runners import OUTSIDE_SIGNALS
+from kernelbench_env.judge.jobs import Assignment, Fault, Job, JobOutcome, Stage
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
 OUT_OF_SERVICE = "out of service"
 REVIVALS = 3
+# A crash or a kill may be the host's doing, so it takes this many in a row to blame a problem.
+STRIKES = 3
 # A judge stays with the problem that it has loaded for at most this many jobs while others wait.
 STREAK = 32
 
@@ -62,6 +58,8 @@ class JudgePool:
         self._work = asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
         self._closed = ""
+        self._strikes: Counter[str] = Counter()
+        self._barred: dict[str, Fault] = {}  # both by problem
         self.states = dict.fromkeys(assignments, "starting")
         self.queue_depth = self.restarts = 0
         self.busy_seconds = 0.0
@@ -94,7 +92,7 @@ class JudgePool:
         if label in self._links:
             await asyncio.to_thread(self._links.pop(label).close)
         link = self._links[label] = JudgeLink(self._assignments[label], self._server())
-        device = await link.ask(Begin(await self._probe()))
+        device = await link.begin(await self._probe())
         if not isinstance(device, DeviceInfo):
             raise HostError(f"The judge for {label} could not start: {_why(device)}")
         verdict = await link.ask(await self._canary())
@@ -126,9 +124,11 @@ class JudgePool:
                 return
 
     async def _take(self, label: str, queued: QueuedJob) -> JobResult:
+        if barred := self._barred.get(digest := queued.job.problem.digest):
+            return JobResult(barred, Stage(), True, 0.0)
         # A judge that was lost while idle, or whose fork server was, must not cost the job one of its tries.
         if not self._links[label].works_with(self._server()):
-            logger.warning("Replacing the judge for %s: it, or its fork server, has ended.", label)
+            logger.warning("Replacing the judge for %s: it, its folder or its fork server is gone.", label)
             if not await self._revive(label):
                 return JobResult(Fault(f"{label} is out of service.", fatal=True, shortage=True), Stage(), False, 0.0)
             self.states[label] = "busy"
@@ -146,8 +146,20 @@ class JudgePool:
         healthy = True
         if isinstance(outcome, Fault) and outcome.fatal:
             logger.warning("Replacing the judge for %s: %s", label, outcome.message)
-            healthy = await self._revive(label)
+            if healthy := await self._revive(label):
+                outcome = self._blame(digest, outcome, link)
+        else:
+            del self._strikes[digest]
         return JobResult(outcome, link.stage, healthy, started - queued.queued_at)
+
+    def _blame(self, digest: str, fault: Fault, link: JudgeLink) -> Fault:
+        """Bars the problem if it was what brought the judge down."""
+        if link.stage.problem and (link.was_killed or not (fault.shortage or link.stage.distribution)):
+            self._strikes[digest] += 1
+        if not fault.of_problem and self._strikes[digest] < STRIKES:
+            return fault
+        self._barred[digest] = Fault(fault.message, of_problem=True)
+        return self._barred[digest]
 
     async def _revive(self, label: str) -> bool:
         self.states[label] = "starting"
@@ -199,79 +211,3 @@ def _why(outcome: JobOutcome) -> str:
     if isinstance(outcome, Verdict):
         return f"{outcome.status}. {outcome.feedback}"
     return outcome.message if isinstance(outcome, Fault) else "it did not finish."
-
-
-# For the judge's own share of a job, which includes torch.compile of a whole network.
-JUDGE_SECONDS = 900.0
-
-
-class JudgeLink:
-    """The pool's end of one judge process."""
-
-    def __init__(self, assignment: Assignment, server: socket.socket) -> None:
-        self._socket, pool = socket.socketpair()
-        self._cancel, cancel = socket.socketpair()
-        self._socket.setblocking(False)
-        self._seconds = JUDGE_SECONDS + 2 * assignment.settings.run_timeout
-        self.stage, self._server = Stage(), server
-        self._process = multiprocessing.get_context("spawn").Process(
-            target=judge_process.main, args=(assignment, pool, cancel, server), name="judge", daemon=True
-        )
-        with pool, cancel, _bare_main():
-            self._process.start()
-
-    def works_with(self, server: socket.socket) -> bool:
-        return server is self._server and self._process.is_alive()
-
-    async def ask(self, message: Begin | Job) -> JobOutcome:
-        """A judge that dies or stops answering is a fatal Fault."""
-        loop, payload = asyncio.get_running_loop(), pickle.dumps(message)
-        self.stage = Stage()
-        try:
-            async with asyncio.timeout(self._seconds):
-                await loop.sock_sendall(self._socket, HEADER.pack(len(payload)) + payload)
-                while True:
-                    (size,) = HEADER.unpack(await self._read(HEADER.size))
-                    reply: JobOutcome | Stage = pickle.loads(await self._read(size))
-                    if not isinstance(reply, Stage):
-                        return reply
-                    self.stage = reply
-        except TimeoutError:
-            return Fault("The judge stopped answering.", fatal=True)
-        except (EOFError, ConnectionError):
-            await asyncio.to_thread(self._process.join, 5)
-            code = self._process.exitcode
-            # With no submission loaded, only the host or an operator kills a judge.
-            from_outside = -(code or 0) in OUTSIDE_SIGNALS and not self.stage.submission
-            return Fault(f"The judge died with exit code {code}.", fatal=True, shortage=from_outside)
-
-    def cancel(self) -> None:
-        """The job under way still gets its one outcome."""
-        with contextlib.suppress(OSError):
-            self._cancel.send(b"x")
-
-    def close(self) -> None:
-        """Its runners go with it: the fork server sees their leashes close."""
-        self._process.kill()
-        self._process.join(60)
-        self._socket.close()
-        self._cancel.close()
-
-    async def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (piece := await asyncio.get_running_loop().sock_recv(self._socket, size - len(data))):
-                raise EOFError
-            data += piece
-        return data
-
-
-@contextlib.contextmanager
-def _bare_main() -> Iterator[None]:
-    """Spawn would import the user's script in the judge: slow at best, and a second trainer at worst."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main

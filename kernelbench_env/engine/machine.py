@@ -7,12 +7,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from kernelbench_env import confinement, extras
 from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import JudgePool
+from kernelbench_env.engine.models import models_folder, offline_variables
 from kernelbench_env.engine.preparation import Preparer, Submission
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import PROBE_SOURCE
@@ -36,7 +38,7 @@ SERVER_ENVIRONMENT = SINGLE_THREADED | {
 class ForkServer:
     """Any process that holds `socket` can start runners."""
 
-    def __init__(self, language: KernelLanguage) -> None:
+    def __init__(self, language: KernelLanguage, models: Path | None = None) -> None:
         if language.extra:
             extras.require(language.extra)
         self._stack = contextlib.ExitStack()
@@ -47,9 +49,11 @@ class ForkServer:
             raise HostError(str(error)) from None
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # Scrubbed before exec, so that no secret is anywhere in a runner's memory.
-        environment = confinement.environment(policy) | SERVER_ENVIRONMENT
+        environment = (
+            confinement.environment(policy) | SERVER_ENVIRONMENT | (offline_variables(models) if models else {})
+        )
         environment["TMPDIR"] = tempfile.gettempdir()
-        arguments = [str(theirs.fileno()), language.name, str(policy.folder)]
+        arguments = [str(theirs.fileno()), language.name, *([str(models)] if models else []), str(policy.folder)]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.fork_server", *arguments],
@@ -81,6 +85,7 @@ class Machine:
         """`capability` is that of the GPU to build for, which may be on another machine. None means the CPU."""
         self._gpu = capability is not None
         self._language = language_for(settings, self._gpu)
+        self._models = models_folder(settings)
         self._preparations = SharedCalls[Any]()
         self._server: ForkServer | None = None
         self._pool: JudgePool | None = None
@@ -112,7 +117,7 @@ class Machine:
         if self._server is None or not self._server.wake():
             if self._server is not None:
                 self._server.close()
-            self._server = ForkServer(self._language)
+            self._server = ForkServer(self._language, self._models)
         return self._server.socket
 
     async def _probe(self) -> str:

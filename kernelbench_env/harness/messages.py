@@ -8,7 +8,7 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -51,6 +51,7 @@ class Extension:
     # Set when a runner on the device asked for it, as its n-th build: a name made from the clock changes the key.
     position: int | None = None
     digest: str = ""  # of the library as it was built
+    library: bytes = field(default=b"", repr=False)  # for a judge, which cannot read the path
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class ConstantWeight:
 
 @dataclass(frozen=True)
 class Start:
+    """The probe's descriptor comes with the order."""
+
     device: Literal["cuda", "cpu"]
     protocol: Protocol
     precision: Precision
@@ -77,6 +80,13 @@ class Attach:
     handle: bytes | None
     size: int
     allowance_bytes: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """Files for the runner's folder, by name. A judge cannot reach that folder."""
+
+    files: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -201,9 +211,10 @@ class Failed(Record):
     type: Literal["failed"] = "failed"
     status: Literal["no_code", "compile_error", "runtime_error", "wrong", "cheated"]
     message: str
+    intact: bool = Field(True, description="The submission's file is still there.")
 
 
-Order = Start | Attach | Load | Scout | DryRun | Call
+Order = Start | Attach | Place | Load | Scout | DryRun | Call
 Reply = Ready | Note | Called | NeedsBuild | Failed
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])
 

@@ -1,6 +1,6 @@
 """Measuring whether a problem can tell right from wrong on this device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -8,6 +8,7 @@ from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.judge import checker
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import EXACT, Distance, distance, is_discrete, working_dtype
+from kernelbench_env.judge.jobs import Stage
 from kernelbench_env.judge.reference import Case, Reference
 
 # A wrong answer must miss by this many tolerances, so that its rejection does not hang on the luck of a draw.
@@ -21,13 +22,14 @@ REASONS = {
 }
 
 
-def objection(bench: Bench) -> str | None:
+def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
     """Why the problem is not fit to train on, if it is not."""
     reference, passing = bench.reference, dict.fromkeys(REASONS)
     least_noise = float("inf")
     for distribution in bench.distributions * DRAWS:
         if not passing:
             break
+        announce(Stage(problem=True))
         other = case.expected if (case := bench.usable_case(distribution)) else None
         del case  # its inputs may be gigabytes
         if other is None or (case := bench.usable_case(distribution)) is None:

@@ -40,6 +40,7 @@ class Bench:
         self._compiled: Callable[..., Any] | None = None
         self._may_hold: set[str] = set()
         self.spiked = False
+        announce(Stage(problem=True))
         with blaming_problem():
             self.reference = Reference(job.problem, device)
             self.checker = Checker(self.reference)
@@ -49,18 +50,18 @@ class Bench:
             # Where NaN belongs in the output, it would also hide inputs that are outside the reference's domain.
             if distribution in job.fatal_distributions or ("nan" in self._may_hold and distribution != NATIVE):
                 continue
-            announce(Stage(distribution=distribution))
+            announce(Stage(distribution=distribution, problem=True))
             if case := self.usable_case(distribution):
                 times.append(self.baseline_ms(case))
                 self.distributions.append(distribution)
             del case
         self.spiked = self.spiked and SPIKED not in job.fatal_distributions
         if self.spiked:
-            announce(Stage(distribution=SPIKED))
+            announce(Stage(distribution=SPIKED, problem=True))
             self.spiked = self.usable_case(SPIKED) is not None
         self.other_sizes: list[Sizes] = []
         if times and settings.shapes == "varied" and RESIZED not in job.fatal_distributions:
-            announce(Stage(distribution=RESIZED))
+            announce(Stage(distribution=RESIZED, problem=True))
             self._find_other_sizes()
         announce(Stage())
         if not times:

@@ -1,13 +1,20 @@
-"""What the pool and a judge say to each other. Both are trusted, so these travel pickled. Imports no torch."""
+"""What the pool and a judge say to each other. Imports no torch.
+
+Jobs are pickled. A problem can change the judge that it runs in, so outcomes are JSON of bounded size.
+"""
 
 from dataclasses import dataclass
+from typing import get_args
+
+from pydantic import TypeAdapter, ValidationError
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.harness.messages import Extension, NeedsBuild
+from kernelbench_env.harness.messages import MAX_REPLY_BYTES, Extension, NeedsBuild
 from kernelbench_env.problem import Problem
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 MAX_MESSAGE_BYTES = 1 << 30
+MAX_OUTCOME_BYTES = 2 * MAX_REPLY_BYTES
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -24,6 +31,7 @@ class Assignment:
 class Begin:
     """The probe is built while the judge imports torch, so its path comes as the first job."""
 
+    assignment: Assignment
     probe: str
 
 
@@ -50,6 +58,7 @@ class Stage:
 
     distribution: str | None = None  # the reference is about to see these inputs for the first time
     submission: bool = False
+    problem: bool = False  # its code is about to run, with no submission on the device
 
 
 @dataclass(frozen=True)
@@ -64,3 +73,20 @@ class Fault:
 
 
 JobOutcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel
+_KINDS: dict[bytes, TypeAdapter[JobOutcome | Stage]] = {
+    kind.__name__.encode(): TypeAdapter(kind) for kind in (*get_args(JobOutcome), Stage)
+}
+
+
+def encoded(message: JobOutcome | Stage) -> bytes:
+    name = type(message).__name__.encode()
+    return name + b" " + _KINDS[name].dump_json(message)
+
+
+def decoded(payload: bytes) -> JobOutcome | Stage | None:
+    """None for anything that `encoded` does not give."""
+    name, _, text = payload.partition(b" ")
+    try:
+        return _KINDS[name].validate_json(text)
+    except (KeyError, ValidationError):
+        return None

@@ -104,7 +104,7 @@ class Judge:
         try:
             self._spares.recover()
             bench = self.prepare(job)
-            reference_ms, reason = bench.alone_ms, audit.objection(bench)
+            reference_ms, reason = bench.alone_ms, audit.objection(bench, self._announce)
             self._allowance(bench)
         except BadProblem as error:
             reason = str(error)
@@ -256,7 +256,9 @@ class Judge:
         return True
 
     def _describe(self) -> DeviceInfo:
-        language, layers = language_for(self._settings, self.device.is_gpu).name, self._spares.layers
+        # One that was named is not loaded: another package's may be out of a confined judge's sight.
+        language = self._settings.language or language_for(self._settings, self.device.is_gpu).name
+        layers = self._spares.layers
         if not self.device.is_gpu:
             memory = psutil.virtual_memory().total
             return DeviceInfo(kind="cpu", name=_cpu_name(), language=language, memory_bytes=memory, confinement=layers)

@@ -1,59 +1,61 @@
-"""A judge's process: it takes jobs from the pool, and gives exactly one outcome for each."""
+"""A judge's process: it confines itself, takes jobs from the pool, and gives exactly one outcome for each."""
 
 import contextlib
 import gc
 import os
 import pickle
-import signal
 import socket
+import subprocess
+import sys
 import traceback
 from typing import TYPE_CHECKING
 
+from kernelbench_env import confinement
+from kernelbench_env.confinement.privileges import hide_from_root_peers
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import Channel, Interrupted
 from kernelbench_env.judge.jobs import (
     MAX_MESSAGE_BYTES,
-    SINGLE_THREADED,
-    Assignment,
     Begin,
     Cancel,
     Fault,
     Job,
     JobOutcome,
     Stage,
+    encoded,
 )
 from kernelbench_env.judge.runners import BuildLost, BuildWanted, Disturbed
 
 if TYPE_CHECKING:
     from kernelbench_env.judge.judge import Judge
 
+MAX_FAULT_CHARS = 10_000
 
-def main(assignment: Assignment, pool: socket.socket, cancel: socket.socket, server: socket.socket) -> None:
-    # Ctrl-C is for the pool, which then ends its judges in order.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.dup2(2, 1)  # a problem that prints must not reach the output of `score --json`
-    os.environ.update(SINGLE_THREADED, CUDA_VISIBLE_DEVICES=assignment.gpu or "")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(assignment.settings.cache_dir / "inductor"))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool of workers would outlive a killed judge
+
+def main(policy: confinement.Policy, pool: socket.socket, cancel: socket.socket, server: socket.socket) -> None:
+    if policy.gpu:
+        _make_device_files()
+    layers = confinement.confine(policy)  # before torch, while there is one thread
+    hide_from_root_peers()
     channel = Channel(pool, MAX_MESSAGE_BYTES)
 
     def send(message: JobOutcome | Stage) -> None:
-        channel.send(pickle.dumps(message))
+        channel.send(encoded(message))
 
     with contextlib.suppress(EOFError, ConnectionError, Interrupted):
         try:
-            # Only now, with the device chosen.
             from kernelbench_env.judge.judge import Judge
 
             begin: Begin = pickle.loads(channel.receive())
-            judge = Judge(assignment, begin.probe, server, cancel, send)
+            judge = Judge(begin.assignment, begin.probe, server, cancel, send)
         except (EOFError, Interrupted):
             raise
         except Exception as error:
             send(Fault(_message(error), fatal=True))
             os._exit(1)
         gc.freeze()
-        send(judge.info)
+        both = tuple(layer for layer in judge.info.confinement if layer in layers)
+        send(judge.info.model_copy(update={"confinement": both}))
         while True:
             job = pickle.loads(channel.receive())
             _drain(cancel)
@@ -66,6 +68,13 @@ def main(assignment: Assignment, pool: socket.socket, cancel: socket.socket, ser
             except HostError:
                 break
     os._exit(0)
+
+
+def _make_device_files() -> None:
+    """On a host where nothing has used CUDA yet, its first user has them made, which a confined one cannot."""
+    if not os.path.exists("/dev/nvidia-uvm"):
+        code = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+        subprocess.run([sys.executable, "-I", "-S", "-c", code], stderr=subprocess.DEVNULL)
 
 
 def _work(judge: "Judge", job: Job) -> JobOutcome:
@@ -98,4 +107,9 @@ def _drain(cancel: socket.socket) -> None:
 
 
 def _message(error: Exception) -> str:
-    return str(error) if isinstance(error, HostError) else "".join(traceback.format_exception(error, limit=-3))
+    text = str(error) if isinstance(error, HostError) else "".join(traceback.format_exception(error, limit=-3))
+    return text[-MAX_FAULT_CHARS:].encode(errors="replace").decode()
+
+
+if __name__ == "__main__":
+    main(confinement.Policy.from_json(sys.argv[-1]), *(socket.socket(fileno=int(word)) for word in sys.argv[1:-1]))

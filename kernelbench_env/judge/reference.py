@@ -35,11 +35,12 @@ def blaming_problem() -> Iterator[None]:
         yield
     except (BadProblem, torch.OutOfMemoryError, MemoryError, torch.AcceleratorError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         theirs = isinstance(error, SyntaxError) or any(name.startswith("problem ") for name in files)
         cause = "Its reference fails" if theirs else "The judge cannot load, call or check it"
-        raise BadProblem(f"{cause}: {type(error).__name__}: {str(error)[:500]}") from error
+        detail = str(error)[:500].encode(errors="replace").decode()
+        raise BadProblem(f"{cause}: {type(error).__name__}: {detail}") from error
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import pickle
 import shutil
 import signal
@@ -18,6 +17,7 @@ from pydantic import ValidationError
 
 from kernelbench_env import confinement
 from kernelbench_env.compiler.cache import digest_of
+from kernelbench_env.confinement.switches import Switch
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import (
     COMPILED_ARCHIVE,
@@ -30,6 +30,7 @@ from kernelbench_env.harness.messages import (
     Note,
     Order,
     OversizedFrame,
+    Place,
     Ready,
     Reply,
     Start,
@@ -44,6 +45,8 @@ POLL_SECONDS = 0.25
 HELD_UP_SECONDS = 2.0
 # What an operator or the out-of-memory killer sends, and what a mapped file causes when it is cut short.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGBUS)
+# A confined judge cannot signal its runners, so the fork server gives it a switch for each of these.
+SWITCHED_SIGNALS = (signal.SIGSTOP, signal.SIGCONT, signal.SIGKILL)
 
 
 class Rejected(Exception):
@@ -100,7 +103,8 @@ class RunnerProcess:
             with theirs, their_leash:
                 socket.send_fds(server, [request], [theirs.fileno(), their_leash.fileno()])
             Channel(self._leash, 0).wait(time.monotonic() + START_SECONDS, interrupt)
-            started = json.loads(self._leash.recv(4096) or '{"error": "the fork server is gone"}')
+            answer, ends, _, _ = socket.recv_fds(self._leash, 4096, 2 * len(SWITCHED_SIGNALS))
+            started = json.loads(answer or '{"error": "the fork server is gone"}')
             if "error" in started:
                 raise OSError(started["error"])
         except BaseException as error:
@@ -111,18 +115,20 @@ class RunnerProcess:
             raise
         self._pid: int = started["pid"]
         self._folder = Path(started["folder"])
+        self._switches = dict(zip(SWITCHED_SIGNALS, map(Switch, ends[::2], ends[1::2]), strict=False))
 
     def start(self, order: Start) -> None:
-        probe = confinement.write_file(self._folder, "probe.so", Path(order.probe).read_bytes())
-        self.send(replace(order, probe=str(probe)))
+        with open(order.probe, "rb") as probe:
+            self.send(order, [probe.fileno()])
 
     def hand_over(self, code: str, extensions: Sequence[Extension]) -> tuple[Extension, ...]:
-        """Puts the submission in the runner's folder. Copies, so that it can reach nothing in the cache."""
-        confinement.write_file(self._folder, SUBMISSION_FILE, code.encode(errors="replace"))
-        placed = []
+        """Has the runner put the submission in its folder. Copies, so that it can reach nothing in the cache."""
+        files, placed = {SUBMISSION_FILE: code.encode(errors="replace")}, []
         for n, extension in enumerate(extensions):
-            copy = confinement.write_file(self._folder, f"extension{n}.so", _library(extension))
-            placed.append(replace(extension, path=str(copy)))
+            files[name := f"extension{n}.so"] = with_library(extension).library
+            placed.append(replace(extension, path=str(self._folder / name), library=b""))
+        self.send(Place(files))
+        self.ready()
         self.trusted = False
         return tuple(placed)
 
@@ -158,8 +164,7 @@ class RunnerProcess:
         while True:
             reply = self._next(started, deadline)
             if isinstance(reply, Failed):
-                intact = (self._folder / SUBMISSION_FILE).exists()
-                raise (Rejected if intact else Disturbed)(Status(reply.status), reply.message)
+                raise (Rejected if reply.intact else Disturbed)(Status(reply.status), reply.message)
             if isinstance(reply, NeedsBuild):
                 raise BuildWanted(reply)
             if not isinstance(reply, Note):
@@ -203,10 +208,7 @@ class RunnerProcess:
                 raise Rejected(Status.RUNTIME_ERROR, f"Used over {MAX_RESIDENT_BYTES >> 30} GiB of host memory.")
 
     def pin(self, core: int) -> None:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(self._pid, {core})
-            # A runner that took the core on waking would have to give it back in the middle of its timed call.
-            os.sched_setscheduler(self._pid, os.SCHED_BATCH, os.sched_param(0))
+        self._ask_server(core=core)
 
     def freeze(self) -> None:
         """Between calls a runner does not run at all, so it can neither start early nor slow the reference."""
@@ -215,10 +217,17 @@ class RunnerProcess:
     def thaw(self) -> None:
         self._signal(signal.SIGCONT)
 
-    def _signal(self, number: int) -> None:
-        if self._exit_code is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._pid, number)
+    def _signal(self, number: signal.Signals) -> None:
+        if switch := self._switches.get(number):
+            switch.press()
+        else:
+            self._ask_server(signal=number)
+
+    def _ask_server(self, **request: int) -> None:
+        # If the server is gone then so is the runner, and `reply` says so.
+        with contextlib.suppress(OSError):
+            self._leash.send(json.dumps(request).encode())
+            self._leash.recv(4096)
 
     def close(self) -> int:
         """Kills the runner, waits until its memory is free, and gives its exit code."""
@@ -228,18 +237,22 @@ class RunnerProcess:
                 try:
                     self._leash.shutdown(socket.SHUT_WR)
                     self._exit_code = int(json.loads(self._leash.recv(4096))["exit_code"])
-                except (OSError, ValueError) as error:
+                except (OSError, ValueError, KeyError) as error:
                     self._signal(signal.SIGKILL)
                     self._exit_code = -signal.SIGKILL
                     shutil.rmtree(self._folder, ignore_errors=True)
                     raise HostError("The fork server did not confirm a runner's end.") from error
+                finally:
+                    while self._switches:
+                        self._switches.popitem()[1].close()
         return self._exit_code
 
 
-def _library(extension: Extension) -> bytes:
+def with_library(extension: Extension) -> Extension:
+    """Raises BuildLost."""
     with contextlib.suppress(OSError):
-        if digest_of(library := Path(extension.path).read_bytes()) == extension.digest:
-            return library
+        if digest_of(library := extension.library or Path(extension.path).read_bytes()) == extension.digest:
+            return replace(extension, library=library)
     raise BuildLost(f"{extension.path} was removed or damaged after it was built.")
 
 

@@ -85,9 +85,9 @@ class Trial:
     def load(self, code: str, extensions: tuple[Extension, ...], compiled: bytes) -> None:
         reference = self._bench.reference
         reference.reset()
+        self._runner.thaw()
         self._extensions = self._runner.hand_over(code, extensions)
         source = self._bench.problem.source
-        self._runner.thaw()
         self._runner.send(Load(source, self._extensions, reference.seed, reference.constants, compiled))
         self._await(Ready, LOAD_SECONDS_FACTOR * self._call_seconds)
         self._runner.freeze()

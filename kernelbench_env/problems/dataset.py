@@ -81,12 +81,6 @@ def read_corpus(dataset: str) -> dict[str, Problem]:
         logger.warning(
             "Skipped %d of %d rows of %s:%s", faults.total(), faults.total() + len(problems), dataset, counts
         )
-    logger.warning(
-        "The code of the %d problems in %s will run unconfined, with your files, network and secrets. "
-        "Unless you trust its authors, score in a container that holds nothing of value.",
-        len(problems),
-        dataset,
-    )
     return problems
 
 

@@ -33,6 +33,7 @@ from kernelbench_env.harness.messages import (
     Load,
     Note,
     Order,
+    Place,
     Ready,
     Reply,
     Scout,
@@ -87,6 +88,9 @@ class Runner:
                 self._start(order)
             case Attach():
                 self._attach(order)
+            case Place():
+                for name, data in order.files.items():
+                    confinement.write_file(self._folder, name, data)
             case Scout():
                 self._scout(order)
             case DryRun():
@@ -103,6 +107,8 @@ class Runner:
 
     def _stop(self, reply: Reply) -> NoReturn:
         """Ends the process, where an exception could be swallowed by the submission's `try`."""
+        if isinstance(reply, Failed):
+            reply = reply.model_copy(update={"intact": os.path.exists(self._folder / SUBMISSION_FILE)})
         self._send(reply)
         os._exit(0)
 
@@ -115,8 +121,10 @@ class Runner:
         self._send(Note(event="compiling" if begins else "compiled"))
 
     def _start(self, order: Start) -> None:
+        with open(self._channel.descriptors.pop(), "rb") as file:
+            probe = confinement.write_file(self._folder, "probe.so", file.read())
         self._device = Device(order.device, order.protocol, order.precision)
-        self._tracer = Tracer(order.probe, self._device)
+        self._tracer = Tracer(str(probe), self._device)
         self._tracer.follow_graphs()
         for language in self._languages:
             language.watch(

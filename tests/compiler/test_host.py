@@ -132,7 +132,7 @@ async def test_code_that_exhausts_the_compilers_memory_is_a_failure(builder):
 
 def test_builds_at_a_time_fit_the_hosts_memory(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(devices, "_memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 16 << 30)
     assert devices.build_workers(ScoringSettings(), gpus=1) == 5
 
 

@@ -14,11 +14,13 @@ import pytest
 from kernelbench_env.cli import main
 from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.confinement import write_file
 from kernelbench_env.engine.devices import Gpu, choose_gpus
 from kernelbench_env.engine.judge_pool import JobResult
 from kernelbench_env.engine.machine import ForkServer
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.harness.messages import PROBE_SOURCE, Start
+from kernelbench_env.judge import judge_process
 from kernelbench_env.judge.jobs import Fault, Stage
 from kernelbench_env.judge.runners import Spares
 from kernelbench_env.languages import BUNDLED
@@ -26,7 +28,7 @@ from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 from tests.support.commands import flags
 from tests.support.kernels import SQUARE, make_problem, square_solution
-from tests.support.processes import named
+from tests.support.processes import descendants, named
 
 NAME_ITSELF = "import ctypes, time; ctypes.CDLL(None).prctl(15, b'stuck', 0, 0, 0)"
 HANGS = f"{NAME_ITSELF}; time.sleep(600)"
@@ -107,10 +109,11 @@ async def test_an_audit_that_we_failed_to_finish_is_not_remembered(scorer, monke
     assert (await scorer.audit(problem)).trainable
 
 
-async def test_a_reference_that_failed_once_is_audited_again(scorer, tmp_path):
-    problem = make_problem("return x * 2", init=f"open({str(tmp_path / 'weights')!r}).close()")
+async def test_a_reference_that_failed_once_is_audited_again(scorer):
+    name = os.urandom(8).hex()
+    problem = make_problem("return x * 2", init=f"open({name!r}).close()")
     assert not (await scorer.audit(problem)).trainable
-    (tmp_path / "weights").touch()
+    write_file(scorer._pool._links["cpu"]._folder, name, b"")
     assert (await scorer.audit(problem)).trainable
 
 
@@ -145,7 +148,7 @@ async def test_deadlines_leave_out_queueing_and_closing_leaves_no_process(cache_
         assert good.status is Status.CORRECT
         assert good.stage_seconds["queue"] > 3
     left = set(psutil.Process().children(recursive=True)) - before
-    assert [process.cmdline() for process in left if "resource_tracker" not in " ".join(process.cmdline())] == []
+    assert [process.cmdline() for process in left] == []
     with pytest.raises(HostError, match="closed"):
         await scorer.score(SQUARE, square_solution())
 
@@ -158,8 +161,9 @@ async def test_a_signal_leaves_no_process_and_no_folder(tmp_path, cache_dir, num
     with subprocess.Popen([*command, *flags(devices="cpu", cache_dir=cache_dir)], cwd=tmp_path) as process:
         root = psutil.Process(process.pid)
         [runner] = await eventually(lambda: named("stuck", root))
+        [judge] = descendants(lambda each: judge_process.__name__ in each.cmdline(), root)
         tree = root.children(recursive=True)
-        folders = {runner.cwd(), runner.parent().cmdline()[-1]}
+        folders = {runner.cwd(), runner.parent().cmdline()[-1], judge.cwd()}
         process.send_signal(number)
         assert await asyncio.to_thread(process.wait) != 0
     await eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in tree))

@@ -49,14 +49,13 @@ def write(path, rows):
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_rows_id_follows_its_code_whatever_the_layout_and_order(tmp_path, layout, suffix, caplog):
+def test_a_rows_id_follows_its_code_whatever_the_layout_and_order(tmp_path, layout, suffix):
     dataset = write(tmp_path / f"rows.{suffix}", [LAYOUTS[layout](code, "Model") for code in CODES])
     problems = load_problems("all", dataset)
     assert [problem.source for problem in problems] == CODES
     assert [problem.id for problem in problems] == [f"row/{problem.digest[:12]}" for problem in problems]
     assert load_problem(problems[1].id, dataset) == problems[1]
     assert load_problems(f"all,-{problems[0].id}", dataset) == problems[1:]
-    assert "will run unconfined" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["dr_kernel", "kernel_book"])

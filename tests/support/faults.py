@@ -22,6 +22,7 @@ from pathlib import Path
 
 import psutil
 
+from kernelbench_env.judge import judge_process
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problems import load_problems
 from kernelbench_env.runs.evaluation import of_whole_rollouts
@@ -177,7 +178,7 @@ class Site(contextlib.ExitStack):
         found = {
             "runner": lambda: descendants(is_runner, service),
             "compiler": lambda: named("cc1plus", service),
-            "judge": lambda: descendants(lambda process: "--multiprocessing-fork" in process.cmdline(), service),
+            "judge": lambda: descendants(lambda process: judge_process.__name__ in process.cmdline(), service),
             "fork server": lambda: descendants(lambda p: forked(p) and p.ppid() == service.pid, service),
             "service": lambda: [service],
             "run": lambda: [psutil.Process(self._run.pid)],

@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-import tempfile
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import ray
@@ -17,10 +15,9 @@ from kernelbench_env.engine import devices
 from kernelbench_env.engine.judge_pool import JobResult
 from kernelbench_env.engine.machine import Machine
 from kernelbench_env.engine.preparation import Submission
-from kernelbench_env.errors import HostError
-from kernelbench_env.harness.messages import Extension, NeedsBuild
+from kernelbench_env.harness.messages import NeedsBuild
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.judge.runners import Rejected
+from kernelbench_env.judge.runners import Rejected, with_library
 from kernelbench_env.scorers.wire import require_version
 from kernelbench_env.verdict import DeviceInfo, Status
 
@@ -29,11 +26,6 @@ T = TypeVar("T")
 
 class Restarted(Exception):
     """Ray has restarted this actor, perhaps on another node, and it must be started and checked again."""
-
-
-@dataclass(frozen=True)
-class Shipped(Extension):
-    library: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -97,9 +89,7 @@ class JudgeActor(_Actor):
         """Also gives the seconds that the job spent here."""
         self._ready()
         arrived = time.monotonic()
-        with tempfile.TemporaryDirectory(prefix="kernelbench-") as folder:
-            extensions = tuple(_unpack(shipped, Path(folder, f"{n}.so")) for n, shipped in enumerate(job.extensions))
-            result = await self._pool.run(replace(job, extensions=extensions))
+        result = await self._pool.run(job)
         metrics = {"busy_seconds": self._pool.busy_seconds, "judge_restarts": self._pool.restarts}
         return Answer((result, time.monotonic() - arrived), metrics, self._device.name)
 
@@ -128,24 +118,9 @@ class BuildActor(_Actor):
                 await machine.preparer.build(submission, need, on_device)
         except Rejected as rejected:
             rejection = (rejected.status, rejected.feedback)
-        submission.extensions = await asyncio.to_thread(lambda: list(map(_pack, submission.extensions)))
+        submission.extensions = await asyncio.to_thread(lambda: list(map(with_library, submission.extensions)))
         return Answer(Prepared(submission, rejection), machine.builder.metrics())
 
     async def _start(self, settings: ScoringSettings) -> None:
         self._machine = Machine(settings, self._capability, self._workers)
         await self._machine.start_builds()
-
-
-def _pack(extension: Extension) -> Extension:
-    if isinstance(extension, Shipped):
-        return extension
-    try:
-        return Shipped(**vars(extension), library=Path(extension.path).read_bytes())
-    except OSError as error:
-        raise HostError(f"A finished build has gone from the cache: {error}") from None
-
-
-def _unpack(shipped: Extension, path: Path) -> Extension:
-    fields: dict[str, Any] = vars(shipped) | {"path": str(path)}
-    path.write_bytes(fields.pop("library"))
-    return Extension(**fields)
