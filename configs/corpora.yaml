@@ -1,5 +1,5 @@
 # Train on generated problems and Dr. Kernel's, and keep KernelBench for the test. See docs/problems.md.
-# A problem's code runs unconfined, and Dr. Kernel's is written by strangers: score in a container.
+# Dr. Kernel's code is written by strangers. It runs confined: `doctor` lists the layers that this host offers.
 env:
   problems: generated/0-19999,all
   dataset: hkust-nlp/drkernel-rl-data

@@ -71,7 +71,7 @@ class ScoringSettings(BaseModel):
     )
     cache_dir: Path = Field(
         default_factory=lambda: platformdirs.user_cache_path("kernelbench-env"),
-        description="Builds, precompiled headers and audits. By default, in the user's cache folder.",
+        description="Builds, precompiled headers, audits and fetched models. By default, in the user's cache folder.",
     )
     cache_gb: float = Field(10.0, gt=0, description="The size past which the oldest cached builds are removed.")
 
