@@ -100,6 +100,7 @@ class Audit(Record):
     device: str = ""
     precision: Precision = "tf32"
     reference_ms: Positive | None = None
+    data_bytes: int | None = Field(None, ge=0, description="The size of its inputs and outputs.")
 
 
 class DeviceInfo(Record):

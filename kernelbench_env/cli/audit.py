@@ -11,7 +11,9 @@ from kernelbench_env.cli.terminal import printable, progress_bar, show
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems
+from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.settings import Config
+from kernelbench_env.sizes import resized
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import Audit
 
@@ -23,10 +25,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 async def run(args: Namespace, config: Config) -> int:
     problems = load_problems(config.env.problems, config.env.dataset)
     async with scorers.open_scorer(config.env.scoring()) as scorer:
+        growth = Growth(scorer, config.env)
         with progress_bar("Auditing", len(problems)) as advance:
 
             async def audit(problem: Problem) -> Audit:
-                result = await scorer.audit(problem)
+                result = await scorer.audit(resized(problem, await growth.sizes(problem)))
                 advance()
                 return result
 

@@ -12,8 +12,10 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import read_text
 from kernelbench_env.rewards import RewardContext, own_function, reward
+from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
+from kernelbench_env.sizes import resized
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Status
 
@@ -31,6 +33,9 @@ async def run(args: Namespace, config: Config) -> int:
     completions = [read_text(Path(answer)) for answer in args.answers]
     problem = load_problem(args.problem, config.env.dataset)
     async with scorers.open_scorer(config.env.scoring()) as scorer:
+        if sizes := await Growth(scorer, config.env).sizes(problem):
+            problem = resized(problem, sizes)
+            logger.info("%s is grown, as in training. --env.min_reference_ms 0 keeps its sizes.", problem.id)
         verdicts = await run_all(scorer.score(problem, completion) for completion in completions)
         verdicts = [redacted(verdict, config) for verdict in verdicts]
         if config.env.rules.audits_problems and any(verdict.status is Status.CORRECT for verdict in verdicts):

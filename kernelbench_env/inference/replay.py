@@ -22,6 +22,7 @@ class Saved(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     problem: str
+    problem_sizes: dict[str, int] = {}
     text: str
     cut_off: bool = False
     rollout: str | None = None

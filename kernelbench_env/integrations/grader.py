@@ -14,13 +14,16 @@ from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import Split, load_problem
+from kernelbench_env.problems.dataset import is_corpus_row
 from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.rollout.curriculum import ProblemPool
+from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.runs.records import Message
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
 from kernelbench_env.settings.keys import redacted
+from kernelbench_env.sizes import resized
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import Status, Verdict
 
@@ -42,7 +45,9 @@ class Grader:
         self._scorer, self._config = scorer, Config(settings, servers)
         self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts, settings.upstream_prompt)
         self._audits = ProblemPool([], scorer if settings.rules.audits_problems else None)
+        self._growth = Growth(scorer, settings)
         self._found: dict[str, Problem] = {}
+        self._posed: dict[str, Problem] = {}  # rows of a corpus, at the sizes that their ids have come to mean
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -55,26 +60,34 @@ class Grader:
         return self.settings.split()
 
     async def problems(self, held_out: bool = False) -> list[Problem]:
-        """One side of the split, less what the audit finds unfit."""
+        """One side of the split, less what the audit finds unfit, and with small training problems grown."""
         if not (side := self.split.held_out if held_out else self.split.train):
             raise InputError("No problem is held out, since eval_fraction is 0.")
         await run_all(self.admits(problem) for problem in side)
         pool = ProblemPool(side, None)
         pool.left_out = {problem.id: self.left_out[problem.id] for problem in side if problem.id in self.left_out}
         pool.require_any()
-        return pool.usable()
+        return await run_all(map(self.grown, pool.usable()))
 
     async def admits(self, problem: Problem | str) -> bool:
         """Whether the problem is fit to train on."""
         return await self._audits.admits(self._find(problem))
 
+    async def grown(self, problem: Problem) -> Problem:
+        """One of `split`, at the sizes that training uses. Only a corpus's rows on the training side change."""
+        if not is_corpus_row(problem) or problem.id not in self._training_ids:
+            return problem
+        if problem.id not in self._posed:
+            self._posed.setdefault(problem.id, resized(problem, await self._growth.sizes(problem)))
+        return self._posed[problem.id]
+
     def messages(self, problem: Problem | str) -> list[Message]:
         """The chat messages that ask for a kernel."""
-        return self._prompts.messages(self._find(problem))
+        return self._prompts.messages(self._as_known(problem))
 
     async def grade(self, problem: Problem | str, completion: str, tokens: int = 0, *, turn: int = 1) -> Grade:
         """Scores any problem, audited or not. `tokens` is the completion's length, for the length penalty."""
-        context = RewardContext(self._find(problem), completion, turn)
+        context = RewardContext(await self._settled(problem), completion, turn)
         verdict = await self._score(context.problem, completion)
         return Grade(verdict, await self._reward(verdict, context, tokens))
 
@@ -84,7 +97,7 @@ class Grader:
         """As training does: speeds within the timing noise get one reward, and an unfit problem gets none."""
         if isinstance(completions, str) or (tokens is not None and len(tokens) != len(completions)):
             raise InputError("Expected a list of completions, and as many lengths in `tokens` if that is given.")
-        problem = self._find(problem)
+        problem = await self._settled(problem)
         if not await self.admits(problem):
             reason = f"The problem is left out: {self._audits.reasons()[problem.id]}"
             return [Grade(Verdict(status=Status.UNSCORED, feedback=reason), None) for _ in completions]
@@ -104,6 +117,19 @@ class Grader:
         share = tokens / self.settings.max_token_length
         ignored = self.settings.ignore_cut_off and share >= 1
         return None if ignored else await reward(verdict, self.settings, context, share)
+
+    @cached_property
+    def _training_ids(self) -> set[str]:
+        return {problem.id for problem in self.split.train}
+
+    async def _settled(self, problem: Problem | str) -> Problem:
+        """A Problem is taken as it is, since its prompt may have been made elsewhere."""
+        return problem if isinstance(problem, Problem) else await self.grown(self._find(problem))
+
+    def _as_known(self, problem: Problem | str) -> Problem:
+        """Without waiting for the device. An id that was shown before it could be grown keeps its sizes."""
+        found = self._find(problem)
+        return self._posed.setdefault(found.id, found) if isinstance(problem, str) and is_corpus_row(found) else found
 
     def _find(self, problem: Problem | str) -> Problem:
         if isinstance(problem, Problem):

@@ -91,6 +91,7 @@ class KernelEnvironment(Environment):
         if unknown or not isinstance(seed, int | None) or not isinstance(held_out, bool):
             raise InputError("reset takes an integer `seed`, a `problem`, an `episode_id` and a boolean `held_out`.")
         chosen = await (self._draw(seed, held_out) if problem is None else self._named(str(problem)))
+        chosen = await self._grader.grown(chosen)
         self._state = State(episode_id=str(episode_id or uuid.uuid4().hex), problem=chosen.id)
         self._problem, self._messages = chosen, self._grader.messages(chosen)
         return KernelObservation(problem=chosen.id, messages=self._messages)

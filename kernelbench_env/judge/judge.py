@@ -100,11 +100,12 @@ class Judge:
         return Verdict(**fields, own_work=trial.own_work, launched=trial.launched, stage_seconds=stages)
 
     def audit(self, job: Job) -> Audit:
-        reference_ms = None
+        reference_ms = data_bytes = None
         try:
             self._spares.recover()
             bench = self.prepare(job)
-            reference_ms, reason = bench.alone_ms, audit.objection(bench, self._announce)
+            reference_ms, data_bytes = bench.alone_ms, bench.data_bytes
+            reason = audit.objection(bench, self._announce)
             self._allowance(bench)
         except BadProblem as error:
             reason = str(error)
@@ -114,6 +115,7 @@ class Judge:
             device=self.info.name,
             precision=self._settings.precision,
             reference_ms=reference_ms,
+            data_bytes=data_bytes,
         )
 
     def release_runner(self) -> None:

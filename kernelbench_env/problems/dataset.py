@@ -84,6 +84,16 @@ def read_corpus(dataset: str) -> dict[str, Problem]:
     return problems
 
 
+def is_corpus_row(problem: Problem) -> bool:
+    """Whether it is a row without a level, as it was published."""
+    return problem.id.removeprefix("train/") == _row_id(problem.source)
+
+
+def _row_id(source: str) -> str:
+    """By content, so that an id survives a new order, a new revision, and a move from the Hub to files."""
+    return f"row/{hashlib.sha256(source.encode()).hexdigest()[:_ID_DIGITS]}"
+
+
 def _rows(dataset: str) -> Iterator[Row]:
     """Each has its code under `code`, whichever column that came from."""
     location, named, column = dataset.rpartition("#")
@@ -116,8 +126,7 @@ def _problem(row: Row) -> Problem:
             return _Numbered.model_validate(row.values | {"code": source}).problem()
         except ValidationError:
             pass  # a table's own kind of level or id
-    # By content, so that an id survives a new order, a new revision, and a move from the Hub to files.
-    problem_id = f"row/{hashlib.sha256(source.encode()).hexdigest()[:_ID_DIGITS]}"
+    problem_id = _row_id(source)
     return Problem(id=problem_id, name=_text(row, _NAME_COLUMNS) or problem_id, source=source)
 
 

@@ -4,7 +4,8 @@ Episodes share their first request and then go at their own pace, so a slow buil
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.inference.policy import Completion, Policy, Prompt, Sampling, SamplingError
@@ -18,6 +19,7 @@ from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
+from kernelbench_env.sizes import Literals, resized
 from kernelbench_env.tasks import run_all
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,12 @@ class Rollout:
     episodes: int
     temperature: float
     model: str | None = None
+    sizes: Literals = field(default_factory=dict)
+
+    @cached_property
+    def posed(self) -> Problem:
+        """The problem at the sizes that are shown and graded."""
+        return resized(self.problem, self.sizes)
 
 
 @dataclass
@@ -49,12 +57,12 @@ class Player:
 
     async def play(self, rollout: Rollout) -> list[list[Attempt]]:
         """Each episode's turns. Raises SamplingError if the server refuses any of them."""
-        first = replace(self.context.first(rollout.problem), episode=rollout.draw * rollout.episodes)
+        first = replace(self.context.first(rollout.posed), episode=rollout.draw * rollout.episodes)
         completions = await self._sample(first, rollout.episodes, rollout)
         return await run_all(self._episode(rollout, n, first, completion) for n, completion in enumerate(completions))
 
     async def _episode(self, rollout: Rollout, episode: int, first: Prompt, completion: Completion) -> list[Attempt]:
-        env, problem = self.config.env, rollout.problem
+        env, problem = self.config.env, rollout.posed
         prompt, attempts = replace(first, episode=first.episode + episode), []
         while True:
             verdict = redacted(await self.scorer.score(problem, completion.text), self.config)
@@ -69,7 +77,8 @@ class Player:
                 model=completion.model or None,
                 problem=problem.id,
                 problem_name=problem.name,
-                problem_digest=problem.digest,
+                problem_digest=rollout.problem.digest,
+                problem_sizes=rollout.sizes,
                 level=problem.level,
                 messages=prompt.messages,
                 text=completion.text,
@@ -89,7 +98,7 @@ class Player:
             [completion] = await self._sample(prompt, 1, rollout)
 
     async def rescore(self, sample: Sample, problem: Problem) -> Sample:
-        env = self.config.env
+        env, problem = self.config.env, resized(problem, sample.problem_sizes)
         verdict = redacted(await self.scorer.score(problem, sample.text), self.config)
         context = RewardContext(problem, sample.text, sample.turn)
         earned = await reward(verdict, env, context, sample.completion_tokens / env.max_token_length)

@@ -12,7 +12,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelbench_env.engine.devices import build_workers
 from kernelbench_env.engine.dispatch import ATTEMPTS
@@ -24,6 +24,7 @@ from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
 from kernelbench_env.rollout.episodes import Player, Rollout
 from kernelbench_env.rollout.groups import Group, make_groups
+from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.pause import Pause
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.folder import RunFolder
@@ -31,6 +32,7 @@ from kernelbench_env.runs.monitor import Monitor, Progress
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
+from kernelbench_env.sizes import Literals
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import Status
 
@@ -52,6 +54,8 @@ class Run:
     monitor: Monitor
     saved_episodes: Mapping[str, int]
     """By problem, how many episodes a replay holds."""
+    saved_sizes: Mapping[str, Literals]
+    """By problem, the sizes that a replay's completions were written for."""
     servers: Sequence[InferenceServer] = ()
     step: int = 0
     progress: Progress = field(default_factory=lambda: Progress("steps"))
@@ -61,6 +65,8 @@ class Run:
     def __post_init__(self) -> None:
         self._player = Player(self.config, self.context, self.policy, self.scorer, self.folder, self.monitor)
         self._pause = Pause()
+        earlier = self.folder.earlier.problem_sizes if self.folder.earlier else {}
+        self._growth = Growth(self.scorer, self.config.env, {**self.saved_sizes, **earlier})
 
     @property
     def workers(self) -> int:
@@ -147,6 +153,9 @@ class Run:
                     self._pause.note([reason], 1)
                     self.curriculum.postpone(problem.id, draw)
                 return []
+            rollout = replace(rollout, sizes=await self._growth.sizes(problem))
+            if rollout.sizes and self._room(self.train, rollout.posed) <= 0:
+                return []
             episodes = await self._player.play(rollout)
             verdicts = [attempt.sample.verdict for episode in episodes for attempt in episode]
             self._pause.note([v.feedback for v in verdicts if v.status is Status.UNSCORED], len(verdicts))
@@ -186,7 +195,7 @@ class Run:
             for draw in range(done[problem.id], self.rollouts_per_pass(problem, env.eval_episodes)):
                 if not await self._admits(self.held_out, problem):
                     return
-                sampling = env.eval_episodes, env.temperature_of("eval"), model
+                sampling = env.eval_episodes, env.temperature_of("eval"), model, self.saved_sizes.get(problem.id, {})
                 episodes = await self._player.play(Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling))
                 samples.extend(attempt.sample for episode in episodes for attempt in episode)
 

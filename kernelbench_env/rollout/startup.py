@@ -129,6 +129,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             folder=folder,
             monitor=Monitor(config),
             saved_episodes={problem: len(episodes) for problem, episodes in saved.items()},
+            saved_sizes={problem: episodes[0][0].problem_sizes for problem, episodes in saved.items()},
             servers=servers,
         )
         stack.callback(run.monitor.close)

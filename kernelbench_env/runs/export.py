@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from kernelbench_env.errors import KernelBenchEnvError
+from kernelbench_env.problem import Problem
 from kernelbench_env.resources import replacing, writing
 from kernelbench_env.runs.problems import problems_of
 from kernelbench_env.runs.records import Message, Outcome, Sample
 from kernelbench_env.runs.standalone import standing_alone
 from kernelbench_env.runs.state import read_records
+from kernelbench_env.sizes import resized
 from kernelbench_env.submission import extract_code, strip_reasoning
 
 logger = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ class Completer:
     def text(self, sample: Sample) -> str | None:
         """The completion, with what its code took from the problem written into it. None if that cannot be done."""
         code = (extract_code(sample.text) or "").strip()
-        whole = standing_alone(code, lambda: self._sources.get(sample.problem_digest))
+        whole = standing_alone(code, lambda: self._source(sample))
         if whole == code:
             return sample.text
         name = (sample.rollout, sample.turn, sample.episode)
@@ -69,14 +71,17 @@ class Completer:
         self.dependent.add(name)
         return None
 
+    def _source(self, sample: Sample) -> str | None:
+        problem = self._problems.get(sample.problem_digest)
+        return resized(problem, sample.problem_sizes).source if problem else None
+
     @functools.cached_property
-    def _sources(self) -> dict[str, str]:
+    def _problems(self) -> dict[str, Problem]:
         try:
-            problems = problems_of(self._run_dir, "no answer is completed from them")
+            return problems_of(self._run_dir, "no answer is completed from them")
         except KernelBenchEnvError as error:
             logger.warning("The run's settings cannot be read, so no answer is completed from its problems: %s", error)
             return {}
-        return {digest: problem.source for digest, problem in problems.items()}
 
 
 def export_sft(run_dir: Path, path: Path, criteria: Criteria, completer: Completer) -> int:

@@ -46,6 +46,9 @@ class Sample(Stored):
     problem: str
     problem_name: str = ""
     problem_digest: str = ""
+    problem_sizes: dict[str, int] = Field(
+        default_factory=dict, description="Where it was grown: the new numbers, by LINE:COLUMN in the digest's source."
+    )
     level: int | None = None
     messages: list[Message] = Field(default_factory=list, description="The prompt.")
     text: str

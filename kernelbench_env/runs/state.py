@@ -44,6 +44,8 @@ class RunState:
     prompts_digest: str | None
     problem_digests: dict[str, str]
     """By id, of the problems that have samples."""
+    problem_sizes: dict[str, dict[str, int]]
+    """By id, of those that have training samples."""
     started: float
     settings: dict[str, Any]
     """The `env:` keys, with the reward under the name that its formula has now."""
@@ -100,12 +102,14 @@ def load_state(run_dir: Path) -> RunState:
 
     tally, statuses, ends = Tally(), Counter[Status](), {"samples.jsonl": 0}
     digests: dict[str, str] = {}
+    sizes: dict[str, dict[str, int]] = {}
     for sample, end in read_records(run_dir / "samples.jsonl", Sample):
         digests[sample.problem] = sample.problem_digest
         statuses[sample.verdict.status] += 1
         ends["samples.jsonl"] = end
         if sample.phase == "train":
             tally.add_sample(sample)
+            sizes[sample.problem] = sample.problem_sizes
 
     evaluations = list(read_records(run_dir / "evaluations.jsonl", Evaluation))
     outcomes = list(read_records(run_dir / "outcomes.jsonl", Outcome))
@@ -126,6 +130,7 @@ def load_state(run_dir: Path) -> RunState:
         language=device.get("language"),
         prompts_digest=run.get("prompts_digest"),
         problem_digests=digests,
+        problem_sizes=sizes,
         started=run["time"],
         settings=settings,
         default_reward=default_reward,

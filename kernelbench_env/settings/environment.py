@@ -34,6 +34,9 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
         "trained on.",
     )
     eval_dataset: str | None = Field(None, description="Where `eval_problems` are read. By default `dataset`.")
+    min_reference_ms: float = Field(
+        0.1, ge=0, description="Training grows a corpus's rows until the reference takes this long. 0 switches it off."
+    )
     seed: int = Field(0, description="Sets the order in which problems are drawn. The held-out split ignores it.")
     curriculum: bool = Field(False, description="Draw problems by how often their groups gave a signal.")
     curriculum_floor: float = Field(

@@ -100,7 +100,7 @@ def test_training_and_evaluation_each_keep_to_their_side(command, server, apart,
     )
     assert (status, drawn(tmp_path / "b")) == (0, {"1/19"})
     assert "trained on none of these" in out
-    assert list(Completer(tmp_path / "b")._sources.values()) == [disguised(RELU.source, 0)]
+    assert [each.source for each in Completer(tmp_path / "b")._problems.values()] == [disguised(RELU.source, 0)]
 
     assert command("evaluate", replay=tmp_path / "b", run_dir=tmp_path / "c", **apart)[0] == 0
     assert drawn(tmp_path / "c") == {"1/19"}

@@ -40,7 +40,7 @@ def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
             problems[sample.problem] = {
                 "id": sample.problem,
                 "name": sample.problem_name.replace("_", " ").strip(),
-                "digest": sample.problem_digest,
+                "digest": sample.problem_digest + "".join(f" {size}" for size in sample.problem_sizes.items()),
                 "prompt": "\n\n".join(message.get("content", "") for message in sample.messages),
             }
         verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": (), "left_to_torch": ()})
