@@ -179,6 +179,7 @@ async def _connect(servers: Sequence[InferenceServer], config: Config, command: 
 
 def _answered(problems: Sequence[Problem], saved: Mapping[str, object], selection: str) -> list[Problem]:
     answered = [problem for problem in problems if problem.id in saved]
+    selection = selection if len(selection) < 200 else f"{selection[:200]}..."
     if not answered:
         raise InputError(
             f"replay has no completions for the problems `{selection}`. It has some for {', '.join(list(saved)[:5])}."

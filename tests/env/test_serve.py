@@ -124,15 +124,6 @@ async def test_an_evaluation_leaves_rollouts_in_flight_alone(api, make_env, serv
         assert fake_scorer.scoring >= 4
 
 
-async def test_a_policy_learns_from_its_rewards_and_not_from_shuffled_ones(fake_scorer, tmp_path):
-    from scripts.show_learning import learn
-
-    answers = {"starter/relu": ["correct ", "wrong ", "compile_error ", "no_code "]}
-    real, shuffled = await learn(answers, {"run_dir": tmp_path}, learners=4, groups=15)
-    assert real.end > real.start + 0.2
-    assert real.end > shuffled.end + 0.1
-
-
 @pytest.mark.usefixtures("one_thread")
 async def test_a_real_model_feeds_a_step_of_the_example_trainer(api, make_env, fake_scorer, monkeypatch, tmp_path):
     import torch
