@@ -107,7 +107,7 @@ class Prompts:
         self._variables["protocol"] = settings.rules
 
         # A broken template stops the start-up, rather than every rollout.
-        self.messages(Problem(id="1/1", name="probe", level=1, source="class Model: ..."))
+        self.messages(Problem(id="1/1", name="probe", level=1, source=example["problem"]))
         for verdict, cut_off in itertools.product(_probe_verdicts(), (False, True)):
             try:
                 self.following([], "", verdict, cut_off)

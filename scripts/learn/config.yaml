@@ -5,13 +5,14 @@ env:
   group_size: 8
   batch_size: 16
   max_token_length: 440
-  max_num_workers: 5
-  max_batches_offpolicy: 1
+  max_batches_offpolicy: 2
   steps_per_eval: 0
   eval_samples: 2
   build_workers: 1
 train:
   sequence_length: 1024
-  learning_rate: 1.0e-3
-  vllm_args: --dtype bfloat16 --enforce-eager
-  trainer_args: --lora-target-modules q_proj v_proj o_proj down_proj
+  learning_rate: 2.0e-3
+  # On a CPU, vLLM pays dearly for each kind of layer that may have an adapter.
+  lora_rank: 8
+  vllm_args: --dtype bfloat16 --enforce-eager --enable-lora --max-lora-rank 8 --lora-target-modules down_proj
+  trainer_args: --lora-target-modules down_proj

@@ -25,11 +25,11 @@ logger = logging.getLogger(__name__)
 
 HERE = Path(__file__).parent
 ARMS = {"rl": "kernelbench_env", "control": "scripts.learn.control"}
-# vLLM, the trainer and the scorer share the cores, and threads that spin while they wait would starve the others.
 _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
-    "OMP_WAIT_POLICY": "passive",
+    "OMP_NUM_THREADS": "1",  # vLLM, the trainer and the scorer share two cores
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a second process spins while it waits for the first
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -127,7 +127,7 @@ class Recipe:
             train = yaml.safe_load(self._config.read_text())["train"]
             server = [self._vllm, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--port", port]
             server += ["--model", model, "--max-model-len", train["sequence_length"], *shlex.split(train["vllm_args"])]
-            server += ["--enable-lora", "--lora-modules", f"{name}={adapter}"] if adapter else []
+            server += ["--lora-modules", f"{name}={adapter}"] if adapter else []
             with self._started(f"eval-{name}-vllm", *server) as vllm:
                 if asyncio.run(ended_before_answer(f"http://127.0.0.1:{port}/health", vllm)):
                     raise vllm.failure()
