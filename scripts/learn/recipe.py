@@ -27,7 +27,6 @@ HERE = Path(__file__).parent
 ARMS = {"rl": "kernelbench_env", "control": "scripts.learn.control"}
 _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
-    "OMP_NUM_THREADS": "1",  # vLLM, the trainer and the scorer share two cores
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a second process spins while it waits for the first
     "VLLM_CPU_KVCACHE_SPACE": "2",
@@ -43,7 +42,7 @@ class Plan(NamedTuple):
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     teacher_answers: int = 160
-    sft_steps: int = 80
+    sft_steps: int = 240
     rl_steps: int = 36
     held_out: int = 100
 
@@ -93,8 +92,17 @@ class Recipe:
                 self._run(
                     "sft",
                     *("trl.scripts.sft", "--model_name_or_path", self._plan.model, "--dataset_name", data),
-                    *("--output_dir", out, "--max_steps", self._plan.sft_steps, "--per_device_train_batch_size", 2),
-                    *("--learning_rate", 6e-4, "--warmup_steps", 5, "--gradient_checkpointing", False),
+                    *("--output_dir", out, "--max_steps", self._plan.sft_steps, "--per_device_train_batch_size", 1),
+                    *(
+                        "--learning_rate",
+                        3e-4,
+                        "--lr_scheduler_type",
+                        "constant_with_warmup",
+                        "--warmup_steps",
+                        5,
+                        "--gradient_checkpointing",
+                        False,
+                    ),
                     *("--use_cpu", "--dtype", "float32", "--bf16", True),
                     *("--attn_implementation", "eager", "--save_strategy", "no", "--report_to", "none"),
                 )
@@ -153,7 +161,8 @@ class Recipe:
     def _started(self, name: str, *command: object) -> Iterator[Program]:
         log = self._folder / f"{name}.log"
         logger.info("Running %s. Its command and output are in %s", name, log)
-        variables = _VARIABLES | dict(os.environ)
+        threads = {} if name == "sft" else {"OMP_NUM_THREADS": "1"}  # every other stage shares the cores with a scorer
+        variables = _VARIABLES | threads | dict(os.environ)
         with started(name, list(map(str, command)), variables, folder=str(HERE.parents[1]), log=log) as program:
             yield program
 

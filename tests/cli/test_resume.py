@@ -101,7 +101,7 @@ def test_evaluate_goes_on_from_the_problems_that_it_finished(command, answers, r
     assert len(records(run_dir / "samples.jsonl")) == 8 + 7 + 8
     assert [evaluation["samples"] for evaluation in records(run_dir / "evaluations.jsonl")] == [16]
     report = describe_run(run_dir, [])
-    assert (report["summaries"]["all"]["figures"]["samples"], len(report["rows"])) == (16, 23)
+    assert (report["summaries"]["all"]["figures"]["samples"], len(report["columns"]["chunk"])) == (16, 23)
     assert "unfinished rollouts: 7" in report["notes"][0]
 
 
