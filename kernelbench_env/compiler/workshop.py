@@ -31,6 +31,7 @@ LIGHT_BYTES, FAST_BYTES, STOCK_BYTES = 3 << 29, 3 << 30, 8 << 30
 _VARIABLES = {"LC_ALL": "C", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _POLL_SECONDS = 0.05
 _HELD_UP_SECONDS = 2.0
+_PATIENCE = 3  # deadlines that a build may spend waiting for a core
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NO_MEMORY = re.compile(
     r"^(?:virtual memory exhausted|[\w+ ]+: out of memory|ptxas fatal +: Memory allocation"
@@ -59,19 +60,35 @@ class BuildJob:
         self.cancelled = cancelled or threading.Event()
         self.cpu_seconds = 0.0
         self._timeout = timeout
+        self._patience = _PATIENCE * timeout
         self._started = time.monotonic()
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def late(self) -> bool:
+        return self.seconds > self._timeout
+
     def check(self) -> None:
-        if self.cancelled.is_set() or self.seconds > self._timeout:
+        if self.cancelled.is_set() or self.late:
             raise Stopped
 
     def excuse(self, seconds: float) -> None:
         """That much of the time so far was not the submission's doing."""
         self._started += seconds
+
+    def excuse_waiting(self, leader: int) -> None:
+        """Compilers have the lowest priority, so a busy host starves them. One that merely sleeps is not excused."""
+        used, wants_a_core = self.cpu_seconds, False
+        with contextlib.suppress(psutil.Error):
+            for process in (first := psutil.Process(leader), *first.children(recursive=True)):
+                used += sum(process.cpu_times()[:4])  # with the children that it has reaped
+                wants_a_core |= process.status() == psutil.STATUS_RUNNING
+        if wants_a_core and (waited := min(self.seconds - used, self._patience)) > 0:
+            self._patience -= waited
+            self.excuse(waited)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator["BuildJob"]:
@@ -195,6 +212,8 @@ class Workshop:
         poller = select.poll()
         poller.register(process.stdout, select.POLLIN)
         while True:
+            if self.job.late:
+                self.job.excuse_waiting(process.pid)
             self.job.check()
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
             # Time in which the compiler or this process was stopped would run the submission's deadline out.

@@ -14,7 +14,7 @@ import pytest
 from kernelbench_env.compiler import toolchain
 from kernelbench_env.compiler.builder import Builder, BuildFailure, Built
 from kernelbench_env.compiler.request import inline_request
-from kernelbench_env.compiler.workshop import BuildJob, workshop
+from kernelbench_env.compiler.workshop import BuildJob, Stopped, workshop
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine import devices
 from kernelbench_env.errors import HostError
@@ -166,3 +166,26 @@ def test_compilers_end_when_their_owner_is_killed():
 async def test_the_builder_does_not_import_torch():
     script = "import sys, kernelbench_env.compiler.builder; sys.exit('torch' in sys.modules)"
     assert await (await asyncio.create_subprocess_exec(sys.executable, "-c", script)).wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "deadlines", "excused"),
+    [
+        (["md5sum", "/dev/zero"], psutil.STATUS_RUNNING, 2, True),
+        (["md5sum", "/dev/zero"], psutil.STATUS_RUNNING, 5, False),
+        (["sleep", "600"], psutil.STATUS_SLEEPING, 2, False),
+    ],
+)
+async def test_a_compiler_that_waited_for_a_core_gets_more_time(command, status, deadlines, excused):
+    job = BuildJob(timeout=100)
+    with workshop(job) as shop:
+        running = asyncio.create_task(asyncio.to_thread(shop.run, command))
+        try:
+            await until(lambda: any(process.status() == status for process in named(command[0])))
+            job.excuse(-100 * deadlines)  # as if that long had passed without its running
+            await until(lambda: running.done() or not job.late)
+            assert running.done() is not excused
+        finally:
+            job.cancelled.set()
+            with pytest.raises(Stopped):
+                await running
