@@ -152,7 +152,7 @@ class FastBuild:
             raise CompileError(errors) if sure else NotUnderstood(errors[0].text)
 
     def _host_code(self, file: str, text: str, prelude: str, options: HostFlags, may_use_full: bool = True) -> Errors:
-        """Compiles with the lightest header that will do. Returns errors only if the full header has them too."""
+        """Compiles with the lightest header that will do. Returns errors only if the full header has the first."""
         start = f'{prelude}#line 1 "{file}"\n'
         light = edited(text, [(m.start(), m.end(), "") for m in includes(text) if m["header"] in _COVERED_BY_LIGHT])
         light = with_light_binding(light, self._request.module_name)
@@ -161,11 +161,11 @@ class FastBuild:
             errors = self._gxx(file, start + light, "light", options)
             if not errors or blame.holds_with_full_header(errors[0], self._vocabulary):
                 return errors
-            if options.codegen:
-                # Broken code should not wait for the full header to be precompiled with its flags.
-                checked = self._gxx(file, start + text, "full", HostFlags((), options.others), "-fsyntax-only")
-                if checked and _gist(checked[0]) == _gist(errors[0]):
-                    return checked
+            # Broken code should not wait for the full header's templates, or for it to be precompiled with its flags.
+            up_to_an_error = HostFlags((), (*options.others, "-Wfatal-errors"))
+            checked = self._gxx(file, start + text, "full", up_to_an_error, "-fsyntax-only")
+            if checked and _gist(checked[0]) == _gist(errors[0]):
+                return errors
         errors = self._gxx(file, start + text, "full", options)
         if not errors and not may_use_full:
             raise NotUnderstood("the .cu file may lack a header")

@@ -123,6 +123,8 @@ async def test_an_error_has_each_submissions_own_line_even_from_the_cache(builde
         ("int f(int);", "undefined symbol: f"),
         ("int f(int) { return 0; } int f(float) { return 1; }", "wrap_pybind_function"),
         ("int f() { return int{1.5}; }", "narrowing"),
+        ("int f() { return pow(1, 2, 3); }", "no matching function"),
+        ("c10::IValue needs_the_full_header; int f() { return pow(1, 2, 3); }", "no matching function"),
         ("#include <no_such_header.h>", "no_such_header.h"),
         ("#error No space left on device", "No space left"),
     ],
