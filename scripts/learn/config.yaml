@@ -2,13 +2,15 @@
 env:
   devices: cpu
   language: cpp
-  group_size: 8
+  group_size: 4
   batch_size: 16
-  max_token_length: 440
-  max_batches_offpolicy: 2
+  max_token_length: 360
+  max_batches_offpolicy: 4
+  partial_credit: false  # the trainer has no time for groups in which every answer fails
   steps_per_eval: 0
   eval_samples: 2
-  build_workers: 1
+  build_workers: 2
+  max_num_workers: 12
 train:
   sequence_length: 1024
   learning_rate: 2.0e-3
