@@ -64,10 +64,11 @@ def test_training_that_was_stopped_takes_only_the_steps_that_are_left(tmp_path, 
 
     monkeypatch.setattr(Recipe, "_run", train_for_three_steps)
     monkeypatch.setattr(recipe, "_merged", lambda model, adapter, merged: merged)
-    run = Recipe(tmp_path, Plan(rl_steps=5), sys.executable)
-    with pytest.raises(KeyboardInterrupt):
-        run.reinforce("rl", Path("warm"))
+    run = Recipe(tmp_path, Plan(rl_steps=8, leg_steps=4), sys.executable)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            run.reinforce("rl", Path("warm"))
     for _ in range(2):
         model, adapter = run.reinforce("rl", Path("warm"))
-        assert (model.name, adapter) == ("rl-3", tmp_path / "rl-from-3/checkpoints/adapter_step_2")
-    assert legs == [("warm", 5), ("rl-3", 2)]
+        assert (model.name, adapter) == ("rl-6", tmp_path / "rl-from-6/checkpoints/adapter_step_2")
+    assert legs == [("warm", 4), ("rl-3", 4), ("rl-6", 2)]

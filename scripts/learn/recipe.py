@@ -45,7 +45,8 @@ class Plan(NamedTuple):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     teacher_answers: int = 160
     sft_steps: int = 160
-    rl_steps: int = 48
+    rl_steps: int = 36
+    leg_steps: int = 12
     held_out: int = 100
 
 
@@ -105,7 +106,11 @@ class Recipe:
         return model
 
     def reinforce(self, arm: str, model: Path) -> tuple[Path, Path]:
-        """Gives a model and its last adapter. The trainer cannot resume, so after a stop a new leg starts from both."""
+        """Gives a model and its last adapter.
+
+        Each leg merges the adapter before it and starts a new one, since an adapter's steps grow with its weights until
+        they undo what it has learned. The trainer cannot resume, so a stop ends a leg too.
+        """
         done = 0
         while True:
             leg = self._folder / f"{arm}-from-{done}"
@@ -115,7 +120,7 @@ class Recipe:
                     arm,
                     *(ARMS[arm], "train", "--config", self._config, "--env.run_dir", leg, "--env.seed", done),
                     *("--openai.model_name", model, "--train.vllm_python", self._vllm),
-                    *("--env.total_steps", self._plan.rl_steps - done),
+                    *("--env.total_steps", min(self._plan.leg_steps, self._plan.rl_steps - done)),
                 )
                 adapters = _adapters(leg)
             done += (steps := max(adapters))
