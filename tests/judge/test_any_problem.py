@@ -94,7 +94,7 @@ KINDS = {
             "inputs": "torch.randn(128, 512)[:, 1:257], torch.randn(256).expand(128, -1)",
         },
         "assert (x.stride(), y.stride()) == ((512, 1), (0, 1)); return ext.rectify(x.contiguous()) + y",
-        {"return ext.rectify(x) + y": "The first is at index [1, 0]"},
+        {"return ext.rectify(x) + y": "The first is at index [1, "},  # the column depends on the draw
     ),
     "updated input": (
         {"forward": "return y.add_(x).relu()", "inputs": PAIR},
