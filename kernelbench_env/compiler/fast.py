@@ -163,9 +163,12 @@ class FastBuild:
                 return errors
             # Broken code should not wait for the full header's templates, or for it to be precompiled with its flags.
             up_to_an_error = HostFlags((), (*options.others, "-Wfatal-errors"))
-            checked = self._gxx(file, start + text, "full", up_to_an_error, "-fsyntax-only")
+            is_the_build = may_use_full and not options.codegen
+            checked = self._gxx(file, start + text, "full", up_to_an_error, "-c" if is_the_build else "-fsyntax-only")
             if checked and _gist(checked[0]) == _gist(errors[0]):
                 return errors
+            if is_the_build and not checked:
+                return ()
         errors = self._gxx(file, start + text, "full", options)
         if not errors and not may_use_full:
             raise NotUnderstood("the .cu file may lack a header")
