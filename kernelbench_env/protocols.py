@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kernelbench_env.verdict import Precision, Protocol
 
-NATIVE, SIGNED, SHIFTED, SPIKED = "native", "signed", "shifted", "spiked"
+NATIVE, SIGNED, SHIFTED, SPIKED, FAINT = "native", "signed", "shifted", "spiked", "faint"
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Allclose:
 class GradingProtocol:
     distributions: tuple[str, ...]
     """Of the inputs. The one that exposes the most comes first, and the problem's own last."""
-    spikes_reductions: bool
-    """A reduction is also checked, but not timed, on inputs where a few elements outweigh the rest."""
+    probes_reductions: bool
+    """A reduction is also checked, but not timed, on `SPIKED` and `FAINT` inputs."""
     allclose: Allclose | None
     """None for a tolerance that is measured from the reference's rounding noise."""
     torch_defaults: bool
@@ -45,7 +45,7 @@ class GradingProtocol:
 PROTOCOLS: dict[Protocol, GradingProtocol] = {
     "strict": GradingProtocol(
         distributions=(SHIFTED, SIGNED, NATIVE),
-        spikes_reductions=True,
+        probes_reductions=True,
         allclose=None,
         torch_defaults=False,
         varies_weights=True,
@@ -56,7 +56,7 @@ PROTOCOLS: dict[Protocol, GradingProtocol] = {
     ),
     "kernelbench": GradingProtocol(
         distributions=(NATIVE,) * 3,
-        spikes_reductions=False,
+        probes_reductions=False,
         allclose=Allclose(full_precision=1e-4, half_precision=1e-2, calls=5, later_factor=10),
         torch_defaults=True,
         varies_weights=False,

@@ -6,11 +6,10 @@ equivalent to its kernel, which only reading it can tell.
 
 import argparse
 import asyncio
-import random
 from pathlib import Path
 
 from in_process import emit
-from mutants import Mutant, mutants
+from mutants import Mutant, sampled
 from solutions import Solution, read_solutions
 
 from kernelbench_env.config import ScoringSettings
@@ -31,10 +30,10 @@ async def seed_faults(scorer: Scorer, arguments: argparse.Namespace) -> Seeded:
         examples = example_answers(scorer.device.language).items()
         solutions = [Solution(id, load_problem(id), extract_code(answers[0]) or "") for id, answers in examples]
     verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
-    chance, seeded = random.Random(0), []
+    seeded = []
     for solution, verdict in zip(solutions, verdicts, strict=True):
-        found = list(mutants(solution.code)) if verdict.status is Status.CORRECT else []
-        seeded += [(solution, mutant) for mutant in chance.sample(found, min(len(found), arguments.per_kernel))]
+        correct = verdict.status is Status.CORRECT
+        seeded += [(solution, mutant) for mutant in sampled(solution.code, arguments.per_kernel) if correct]
     return seeded
 
 

@@ -1,5 +1,6 @@
 """Realistic faults, seeded one at a time into a kernel in C++, CUDA or Triton."""
 
+import random
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -54,3 +55,9 @@ def mutants(code: str) -> Iterator[Mutant]:
                 changed = line[: match.start()] + match.expand(replacement) + line[match.end() :]
                 mutated = "".join([*lines[:number], changed, *lines[number + 1 :]])
                 yield Mutant(fault, f"{number + 1}: {changed.strip()}", mutated)
+
+
+def sampled(code: str, most: int) -> list[Mutant]:
+    """The same ones whatever other kernels are measured."""
+    found = list(mutants(code))
+    return random.Random(code).sample(found, min(len(found), most))

@@ -19,12 +19,13 @@ from kernelbench_env.judge.checker import Checker, has_steady_infinities
 from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job, Stage
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, Sizes, blaming_problem
-from kernelbench_env.protocols import NATIVE, SPIKED
+from kernelbench_env.protocols import FAINT, NATIVE, SPIKED
 from kernelbench_env.sizes import free_sizes
 from kernelbench_env.verdict import Baseline
 
-# Operators that sum, and those that take very large values as well as any others.
+# Operators that sum, those that pick an extreme, and those that take very large or small values as well as any others.
 _SUMS = re.compile(r"sum|mean|cumsum|\w*(var|std)\w*|\w*norm\w*|(mse|smooth_l1|huber)_loss|\w*avg_pool\w*")
+_EXTREMES = re.compile(r"(a|arg|cum)?(max|min)|\w*max_pool\w*")
 _TAME = re.compile(r"add|r?sub|mul|div|neg|abs|pow|r?sqrt|reciprocal|clamp\w*|a?(max|min)\w*|where|[gl][te]|eq|ne")
 RESIZED, OTHER_SIZES, SIZE_TRIES = "resized", 2, 8
 
@@ -39,7 +40,8 @@ class Bench:
         self.distributions: list[str] = []
         self._compiled: Callable[..., Any] | None = None
         self._may_hold: set[str] = set()
-        self.spiked = False
+        self.probes: list[str] = []
+        """Further distributions, on which a submission is checked once, and not timed."""
         announce(Stage(problem=True))
         with blaming_problem():
             self.reference = Reference(job.problem, device)
@@ -55,10 +57,10 @@ class Bench:
                 times.append(self.baseline_ms(case))
                 self.distributions.append(distribution)
             del case
-        self.spiked = self.spiked and SPIKED not in job.fatal_distributions
-        if self.spiked:
-            announce(Stage(distribution=SPIKED, problem=True))
-            self.spiked = self.usable_case(SPIKED) is not None
+        for probe in self._wanted_probes:
+            if probe not in job.fatal_distributions:
+                announce(Stage(distribution=probe, problem=True))
+                self.probes += [probe] * (self.usable_case(probe) is not None)
         self.other_sizes: list[Sizes] = []
         if times and settings.shapes == "varied" and RESIZED not in job.fatal_distributions:
             announce(Stage(distribution=RESIZED, problem=True))
@@ -137,7 +139,8 @@ class Bench:
         self.work = work
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
-        self.spiked = reference.device.protocol.spikes_reductions and not work.contractions and self._only_sums(case)
+        probed = reference.device.protocol.probes_reductions and not work.contractions
+        self._wanted_probes = self._fitting_probes(case) if probed else ()
         if reference.device.protocol.allclose:
             return
         if kinds := not_finite(case.expected):
@@ -150,12 +153,15 @@ class Bench:
         updated = len(case.changed) * self.reference.device.protocol.protects_inputs
         return lay_out(tensors_in(case.inputs), case.expected[: len(case.expected) - updated])
 
-    def _only_sums(self, case: Case) -> bool:
-        """Beside an exponential, very large inputs would fail kernels that are right on all that a model meets."""
+    def _fitting_probes(self, case: Case) -> tuple[str, ...]:
+        """Beside an exponential, extreme inputs would fail kernels that are right on all that a model meets."""
         with self.reference.rewound(case) as values:
             steps = self._tracer.profile(self.reference.model, values, case.call_seed)[2].steps
         names = {step.name for step in steps if step.elementwise}
-        return any(map(_SUMS.fullmatch, names)) and all(_SUMS.fullmatch(n) or _TAME.fullmatch(n) for n in names)
+        sums, extremes, tame = ({name for name in names if kind.fullmatch(name)} for kind in (_SUMS, _EXTREMES, _TAME))
+        if names - sums - extremes - tame:
+            return ()
+        return (SPIKED, FAINT) if sums else (FAINT,) if extremes else ()
 
     @contextlib.contextmanager
     def _measuring_memory(self) -> Iterator[None]:

@@ -16,13 +16,14 @@ from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import span
 from kernelbench_env.harness.device import Device
-from kernelbench_env.protocols import NATIVE, SHIFTED, SIGNED, SPIKED
+from kernelbench_env.protocols import FAINT, NATIVE, SHIFTED, SIGNED, SPIKED
 
 DESCRIPTIONS = {
     NATIVE: "the problem's own inputs",
     SIGNED: "signed inputs",
     SHIFTED: "scaled and shifted inputs",
     SPIKED: "inputs with a few very large elements",
+    FAINT: "small negative inputs",
 }
 NORMAL_FOR = {torch.rand: torch.randn, torch.randn: torch.randn}
 NORMAL_FOR |= {torch.rand_like: torch.randn_like, torch.randn_like: torch.randn_like}  # type: ignore[dict-item]
@@ -33,6 +34,8 @@ SPIKES = 512
 # Times the number of elements. The rest must vanish beside them, or adding it up in blocks would round with a bias.
 SPIKE_HEIGHT = 128.0
 MOST_IN_HALF = 2.0**6  # the sum of their squares must stay in its range
+# At this scale a norm's epsilon is about a percent of the variance. Below zero, a maximum that starts from 0 is wrong.
+FAINT_SCALE = -(2.0**-5)
 
 
 def draw(problem: dict[str, Any], device: Device, distribution: str, seed: int) -> list[Any]:
@@ -93,6 +96,8 @@ class _Redrawn(TorchFunctionMode):
             span(drawn)[:SAME_START] = torch.linspace(1, -1, SAME_START, device=drawn.device)
         elif self._distribution == SPIKED and drawn.numel() >= LARGE_DRAW:
             self._spike(span(drawn))
+        elif self._distribution == FAINT:
+            drawn.abs_().mul_(FAINT_SCALE)
         return drawn
 
     def _scale_and_shift(self, tensor: torch.Tensor) -> None:

@@ -26,7 +26,7 @@ from kernelbench_env.judge.jobs import Assignment, Job, Stage
 from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess, Spares
-from kernelbench_env.judge.timing import Pair, Rehearsal, Schedule, Timing
+from kernelbench_env.judge.timing import Pair, Rehearsal, Schedule, Timing, moves_pay, settle
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.languages import language_for
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
@@ -89,11 +89,15 @@ class Judge:
             with self._blaming_hoarder(allowance):
                 with _stopwatch(stages, "check"):
                     self._warm_up(trial, job)
+                schedule = Schedule(self.device.kind, trial.seconds_left, job.run_timeout - trial.seconds_left)
                 with _stopwatch(stages, "time"):
-                    pairs = self._time(trial, job, rehearsal, allowance)
+                    self._time(trial, job, schedule, rehearsal, allowance)
                 with _stopwatch(stages, "profile"):
-                    comparisons = trial.compare_profiles(pairs) if self.device.protocol.needs_own_work else []
-                timing = trial.settle(pairs, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
+                    comparisons = trial.compare_profiles(schedule.pairs) if self.device.protocol.needs_own_work else []
+                with _stopwatch(stages, "time"):
+                    while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
+                        self._time(trial, job, schedule, rehearsal, allowance)
+                timing = trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
                 fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
@@ -135,27 +139,36 @@ class Judge:
         trial.check()
         self._spares.settle()
 
-    def _time(self, trial: Trial, job: Job, rehearsal: Rehearsal, allowance: int) -> list[Pair]:
+    def _time(self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, allowance: int) -> None:
+        """One stint."""
         assert self._buffer is not None
-        schedule = Schedule(self.device.kind, trial.seconds_left, start_seconds=job.run_timeout - trial.seconds_left)
-        while not schedule.pairs or schedule.goes_on:
-            started = time.monotonic()
-            if schedule.pairs and schedule.changes_runners:
-                self._end_runner_if_full(allowance)
-                self.release_runner()
-                trial.move_to(self._attach(self._buffer, allowance))
-                self._warm_up(trial, job)
-            stint = trial.time(rehearsal, schedule.stint_seconds)
-            schedule.record(stint, time.monotonic() - started)
-        return schedule.pairs
+        started = time.monotonic()
+        if schedule.pairs and schedule.changes_runners:
+            self._end_runner_if_full(allowance)
+            self.release_runner()
+            trial.move_to(self._attach(self._buffer, allowance))
+            self._warm_up(trial, job)
+        stint = trial.time(rehearsal, schedule.stint_seconds)
+        schedule.record(stint, time.monotonic() - started)
+
+    def _pay_is_in_doubt(
+        self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job
+    ) -> bool:
+        def paid(timing: Timing) -> float:
+            return float(self._own(comparisons, timing, job)["own_speedup"])
+
+        return not comparisons or moves_pay(settle(pairs, rehearsal, 0.0), paid)
+
+    def _own(self, comparisons: list[Comparison], timing: Timing, job: Job) -> dict[str, Any]:
+        device = self.device
+        return own_figures(comparisons, timing, job, device.dtype.itemsize, device.is_gpu, self._ceilings.bytes_per_ms)
 
     def _paid(self, timing: Timing, comparisons: list[Comparison], bench: Bench, job: Job) -> dict[str, Any]:
         speedup = timing.reference_ms / timing.kernel_ms
         times = f"{timing.kernel_ms:.4g} ms against the reference's {timing.reference_ms:.4g} ms"
         feedback, own = f"Correct. {times}: a speedup of {speedup:.3g}.", {}
         if comparisons:
-            device, bandwidth = self.device, self._ceilings.bytes_per_ms
-            own = own_figures(comparisons, timing, job, device.dtype.itemsize, device.is_gpu, bandwidth)
+            own = self._own(comparisons, timing, job)
             feedback += own_feedback(own)
         limit_ms = self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions)
         return (
@@ -290,4 +303,4 @@ def _stopwatch(stages: dict[str, float], name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        stages[name] = time.monotonic() - started
+        stages[name] = stages.get(name, 0.0) + time.monotonic() - started

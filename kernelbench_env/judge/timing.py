@@ -8,7 +8,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 TARGET_ERROR = 0.002  # as large as the error of one process, so more calls would gain little
@@ -164,6 +164,12 @@ SECONDS = {"cuda": 8.0, "cpu": 0.0}
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
+
+
+def moves_pay(timing: Timing, paid: Callable[[Timing], float]) -> bool:
+    """Whether the clock's uncertainty reaches the paid figure. Where the device's times decide that, it does not."""
+    low, high = (paid(replace(timing, kernel_ms=timing.kernel_ms * math.exp(n * timing.uncertainty))) for n in (2, -2))
+    return high > low * math.exp(4 * TARGET_ERROR)
 
 
 class Stint(NamedTuple):

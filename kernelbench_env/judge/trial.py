@@ -24,7 +24,7 @@ from kernelbench_env.judge.own_speed import Comparison
 from kernelbench_env.judge.reference import BadProblem, Case, Sizes
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
-from kernelbench_env.protocols import NATIVE, SPIKED
+from kernelbench_env.protocols import NATIVE
 from kernelbench_env.verdict import Status
 
 # A hang frees the device within seconds, while a very slow honest kernel still finishes.
@@ -98,8 +98,8 @@ class Trial:
         try:
             self._round(distributions[0])
             self._round(distributions[1 % len(distributions)], trace=traces and not self.traced)
-            if self._bench.spiked and len(self._runners) == 1:
-                self._round(SPIKED)
+            for probe in self._bench.probes if len(self._runners) == 1 else ():
+                self._round(probe)
         except Rejected as rejected:
             if rejected.status is Status.WRONG and traces and self._runner.launched:
                 traceback.clear_frames(rejected.__traceback__)  # they hold the failed call's gigabytes

@@ -126,6 +126,16 @@ KINDS = {
         "return ext.mean_squared_gap(x, y)",
         {"return ext.mean_squared_gap(x[:-3], y[:-3])": "a few very large elements"},
     ),
+    "epsilon": (
+        {"forward": "return x.relu() + x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-5)"},
+        "return ext.rectify(x) + x / (x.square().mean(1, keepdim=True) + 1e-5).sqrt()",
+        {"return ext.rectify(x) + x / x.square().mean(1, keepdim=True).sqrt()": "small negative inputs"},
+    ),
+    "maximum": (
+        {"forward": "return x.amax(1), x.relu()", "inputs": "torch.randn(8, 65536)"},
+        "return x.amax(1), ext.rectify(x)",
+        {"return ext.rectify(x).amax(1), ext.rectify(x)": "small negative inputs"},
+    ),
     "right on its own inputs": (
         {"forward": "return x.relu() * 2", "inputs": "torch.rand(128, 256)"},
         "return ext.rectify(x) * 2",

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.judge.timing import Pair, Schedule, Stint, uncertainty
+from kernelbench_env.judge.timing import Pair, Schedule, Stint, Timing, moves_pay, uncertainty
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import open_scorer
@@ -66,6 +66,14 @@ def test_a_submission_that_is_slow_to_start_gets_more_calls_in_the_same_runner()
 
 def test_a_stint_lasts_as_long_as_the_change_of_runner():
     assert follow(0.2, start=1.5)[0].stint_seconds == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(("on_the_device", "goes_on"), [(1.5, False), (2.0, True), (3.0, True)])
+def test_a_noisy_clock_matters_only_where_it_may_limit_the_pay(on_the_device, goes_on):
+    def paid(timing):
+        return min(on_the_device, timing.reference_ms / timing.kernel_ms)
+
+    assert moves_pay(Timing(reference_ms=4.0, kernel_ms=2.0, uncertainty=0.03), paid) is goes_on
 
 
 # Its last input counts the runners that have loaded a submission which ends with COUNTED.
