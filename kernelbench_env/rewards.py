@@ -27,8 +27,8 @@ _MAX_WEIGHT = 100.0
 _KEVIN_CORRECT = 0.3
 # Kernels that make the problem 10% faster are paid in full, however small their part of it.
 _FULL_CREDIT_SPEEDUP = 1.1
-# Swapping one of torch's slower operators gains a few percent, which must not outrank writing the whole kernel.
-_CREDIT_POWER = 3
+# Swapping one of torch's slower operators gains up to 9%, which must not outrank writing the whole kernel.
+_CREDIT_POWER = 5
 
 
 class RewardSettings(BaseModel):

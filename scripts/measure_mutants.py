@@ -1,7 +1,8 @@
 """The share of seeded faults that each protocol catches. Prints one JSON line per mutant, then the survivors.
 
-The kernels are a folder's solutions or, with no folder, the bundled examples for the device. A survivor may be
-equivalent to its kernel, which only reading it can tell.
+The kernels are a folder's solutions or, with no folder, the bundled examples for the device. Each survivor of
+`strict` is run beside its kernel, to measure what the fault changes. Where that is nothing, only reading it can tell
+whether other inputs would show it.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import asyncio
 from pathlib import Path
 
 from in_process import emit
-from mutants import Mutant, sampled
+from mutants import GAP, Mutant, sampled, side_by_side
 from solutions import Solution, read_solutions
 
 from kernelbench_env.config import ScoringSettings
@@ -38,26 +39,32 @@ async def seed_faults(scorer: Scorer, arguments: argparse.Namespace) -> Seeded:
 
 
 async def survivors(scorer: Scorer, seeded: Seeded, protocol: str) -> str:
-    verdicts = await asyncio.gather(*(scorer.score(solution.problem, mutant.code) for solution, mutant in seeded))
-    counted, passed = 0, []
-    for (solution, mutant), verdict in zip(seeded, verdicts, strict=True):
-        emit(protocol=protocol, solution=solution.name, fault=mutant.fault, line=mutant.line, status=verdict.status)
-        counted += verdict.status not in NOT_COUNTED
-        if verdict.status is Status.CORRECT:
-            passed.append(f"\n  {solution.name}, {mutant.fault}, line {mutant.line}")
+    async def judged(solution: Solution, mutant: Mutant) -> tuple[Status, str]:
+        verdict, change = await scorer.score(solution.problem, mutant.code), ""
+        if verdict.status is Status.CORRECT and protocol == "strict":
+            said = (await scorer.score(solution.problem, side_by_side(solution.code, mutant.code))).feedback
+            change = found[0] if (found := GAP.search(said)) else f"not compared: {said}"
+        where = {"protocol": protocol, "solution": solution.name, "fault": mutant.fault, "line": mutant.line}
+        emit(**where, status=verdict.status, change=change, feedback=verdict.feedback)
+        return verdict.status, f"\n  {solution.name}, {mutant.fault}, line {mutant.line} {change}"
+
+    results = await asyncio.gather(*(judged(*each) for each in seeded))
+    counted = sum(status not in NOT_COUNTED for status, _ in results)
+    passed = [line for status, line in results if status is Status.CORRECT]
     return f"{protocol} catches {counted - len(passed)} of the {counted} mutants that compile{''.join(passed)}"
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--per-kernel", type=int, default=25, help="the most mutants of one kernel")
+    parser.add_argument("--per-kernel", type=int, default=20, help="the most mutants of one kernel")
+    parser.add_argument("--protocols", nargs="+", default=["strict", "kernelbench"])
     parser.add_argument("--dataset", default=DEFAULT_DATASET)
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
     arguments = parser.parse_args()
     seeded, summaries = None, []
-    for protocol in ("strict", "kernelbench"):
+    for protocol in arguments.protocols:
         settings = ScoringSettings(protocol=protocol, devices=arguments.devices, cache_dir=arguments.cache_dir)
         async with open_scorer(settings) as scorer:
             seeded = seeded or await seed_faults(scorer, arguments)

@@ -61,3 +61,42 @@ def sampled(code: str, most: int) -> list[Mutant]:
     """The same ones whatever other kernels are measured."""
     found = list(mutants(code))
     return random.Random(code).sample(found, min(len(found), most))
+
+
+GAP = re.compile(r"gap=(\S+) peak=(\S+) scatter=(\S+)")
+_SIDE_BY_SIDE = """import pathlib, torch
+
+def load(name, source):
+    path, names = pathlib.Path(name).absolute(), dict(globals())
+    path.write_text(source)
+    exec(compile(source, path, "exec"), names)
+    return names["ModelNew"]
+
+Kernel, Mutant = load("kernel.py", {kernel!r}), load("mutant.py", {mutant!r})
+twin, gaps = [], []
+
+class ModelNew(Kernel):
+    def __init__(self, *arguments, **keywords):
+        with torch.random.fork_rng():
+            twin.append(Mutant(*arguments, **keywords))
+        super().__init__(*arguments, **keywords)
+
+    def forward(self, *inputs):
+        twin[0].load_state_dict(self.state_dict())
+        changed = twin[0](*inputs).double()
+        again, output = super().forward(*inputs), super().forward(*inputs)
+        size, gap = output.double().norm().clamp_min(1e-300), changed - output
+        gaps.append(torch.stack([gap.norm(), gap.abs().max() * gap.numel() ** 0.5, (again - output).norm()]) / size)
+        if len(gaps) == 7:
+            raise ValueError("gap=%.2g peak=%.2g scatter=%.2g" % tuple(torch.stack(gaps).amax(0).tolist()))
+        return output
+"""
+
+
+def side_by_side(kernel: str, mutant: str) -> str:
+    """A submission that runs both on the judge's first inputs, and then fails with a message that `GAP` matches.
+
+    The figures are relative to the kernel's output: the L2 norm of the change, the largest change of an element, and
+    the L2 norm of what changes between two calls of the kernel itself.
+    """
+    return _SIDE_BY_SIDE.format(kernel=kernel, mutant=mutant)

@@ -77,16 +77,23 @@ Owner owner_of_library(const std::string& path) {
   return path.rfind(own_folder, 0) != 0 && has_gpu_code(path) ? kVendor : kOwn;
 }
 
-Owner owner_of_caller() {
-  void* frames[48];
+Owner owner_of_code(void* address) {
   Dl_info probe, library;
-  dladdr(reinterpret_cast<void*>(&owner_of_caller), &probe);
+  dladdr(reinterpret_cast<void*>(&owner_of_code), &probe);
+  if (!dladdr(address, &library)) return kOwn;  // host code that was compiled at run time
+  if (library.dli_fbase == probe.dli_fbase) return kUnknown;
+  auto known = library_owners.find(library.dli_fname);
+  if (known == library_owners.end())
+    known = library_owners.emplace(library.dli_fname, owner_of_library(library.dli_fname)).first;
+  return known->second;
+}
+
+Owner owner_of_caller() {
+  static std::unordered_map<void*, Owner> owners;  // dladdr reads all of a library's symbols
+  void* frames[48];
   for (int n = 0, count = backtrace(frames, 48); n < count; ++n) {
-    if (!dladdr(frames[n], &library)) return kOwn;  // host code that was compiled at run time
-    if (library.dli_fbase == probe.dli_fbase) continue;
-    auto known = library_owners.find(library.dli_fname);
-    if (known == library_owners.end())
-      known = library_owners.emplace(library.dli_fname, owner_of_library(library.dli_fname)).first;
+    auto known = owners.find(frames[n]);
+    if (known == owners.end()) known = owners.emplace(frames[n], owner_of_code(frames[n])).first;
     if (known->second != kUnknown) return known->second;
   }
   return kUnknown;

@@ -25,6 +25,7 @@ constexpr size_t kMaxLogBytes = 64 << 20;
 std::atomic<long> operators{0};
 thread_local int depth = 0;
 thread_local long current_op = 0;  // the innermost of torch's own
+constexpr long kFingerprinting = -1;  // in its place, so that those launches are known to be torch's at no cost
 
 struct Operator : at::ObserverContext {
   std::string inputs;
@@ -76,6 +77,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   auto op = std::make_unique<Operator>();
   op->builtin = is_builtin(function.name());
   op->values = mode == kValues && depth == 0 && op->builtin;
+  if (op->values) current_op = kFingerprinting;
   auto inputs = function.inputs();
   for (const auto& input : inputs) describe(input, op->values, op->inputs);
   for (const auto& input : inputs)
@@ -95,11 +97,12 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
   auto* op = static_cast<Operator*>(context);
   if (!op) return;
   depth -= op->builtin;
-  current_op = op->outer;
+  if (op->values) current_op = kFingerprinting;
   if (op->values && synchronize) synchronize();
   auto nanoseconds = std::chrono::nanoseconds(Clock::now() - op->started).count();
   std::string outputs;
   for (const auto& output : function.outputs()) describe(output, op->values, outputs);
+  current_op = op->outer;
   auto observed = std::chrono::nanoseconds(Clock::now() - op->entered).count();
   std::lock_guard lock(log_mutex);
   if (log_text.size() < kMaxLogBytes)

@@ -84,7 +84,8 @@ def own_figures(
     return {
         "own_speedup": own_speedup,
         "own_share": share,
-        "device_speedup": baseline_ms / real_ms,
+        # Profiling slows kernels of many short blocks, but the device cannot be busy for longer than the call takes.
+        "device_speedup": min(baseline_ms, timing.reference_ms) / min(real_ms, timing.kernel_ms),
         "left_to_torch": tuple(Hotspot(name=name, share=part) for name, part in left if part >= 1 - WHOLE_SHARE),
         "hotspots": comparisons[0].submission.hotspots,
     }
