@@ -78,11 +78,13 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--dataset", default=DEFAULT_DATASET)
+    parser.add_argument("--devices", default="auto")
     parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
     arguments = parser.parse_args()
     real = arguments.folder is not None
     solutions = read_solutions(arguments.folder, arguments.dataset) if real else wrappers(arguments.dataset)
-    settings = ScoringSettings(language="cuda" if real else "triton", cache_dir=arguments.cache_dir)
+    language = "cuda" if real else "triton"
+    settings = ScoringSettings(language=language, devices=arguments.devices, cache_dir=arguments.cache_dir)
     async with open_scorer(settings) as scorer:
         print(await measure(scorer, solutions, real))
 
