@@ -87,7 +87,7 @@ class ModelNew(Kernel):
         again, output = super().forward(*inputs), super().forward(*inputs)
         size, gap = output.double().norm().clamp_min(1e-300), changed - output
         gaps.append(torch.stack([gap.norm(), gap.abs().max() * gap.numel() ** 0.5, (again - output).norm()]) / size)
-        if len(gaps) == 7:
+        if len(gaps) == 6:
             raise ValueError("gap=%.2g peak=%.2g scatter=%.2g" % tuple(torch.stack(gaps).amax(0).tolist()))
         return output
 """

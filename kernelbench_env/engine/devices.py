@@ -37,18 +37,33 @@ def visible_gpus() -> list[Gpu]:
         return []
     with contextlib.ExitStack() as stack:
         stack.callback(pynvml.nvmlShutdown)
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
+        handles = []
+        for n in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # one that is withheld from us, as it is from CUDA
+                handles.append(pynvml.nvmlDeviceGetHandleByIndex(n))
         by_name = {str(n): handle for n, handle in enumerate(handles)}
         by_uuid = {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
         gpus: list[Gpu] = []
         for name in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(by_name)).replace(" ", "").split(","):
             matches = [handle for uuid, handle in by_uuid.items() if name and uuid.startswith(name)]
-            if name not in by_name and len(matches) != 1:
+            if name.startswith("MIG-"):
+                handle, card = _mig_instance(name)
+            elif name in by_name or len(matches) == 1:
+                handle = card = by_name[name] if name in by_name else matches[0]
+            else:
                 break  # as CUDA does at an entry that it does not know
-            handle = by_name[name] if name in by_name else matches[0]
-            capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+            capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(card))
             gpus.append(Gpu(f"cuda:{len(gpus)}", pynvml.nvmlDeviceGetUUID(handle), capability, _used_bytes(handle)))
         return gpus
+
+
+def _mig_instance(uuid: str) -> tuple[object, object]:
+    """Its handle, and its card's."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        return handle, pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+    except pynvml.NVMLError as error:
+        raise HostError(f"CUDA_VISIBLE_DEVICES names {uuid}: {error}. `nvidia-smi -L` lists the UUIDs.") from None
 
 
 def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
@@ -72,9 +87,7 @@ def choose_gpus(settings: ScoringSettings, visible: list[Gpu]) -> list[Gpu]:
     chosen = [by_label[label] for label in settings.devices.split(",")]
     for gpu in chosen:
         if gpu.used_bytes >= BUSY_BYTES:
-            logger.warning(
-                "%s already has %d GiB in use. Sharing it disturbs timings.", gpu.label, gpu.used_bytes >> 30
-            )
+            logger.warning("%s already has %d GiB in use, which kernels cannot have.", gpu.label, gpu.used_bytes >> 30)
     return chosen
 
 

@@ -11,7 +11,7 @@ import socket
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelbench_env.engine.judge_link import JudgeLink
@@ -87,6 +87,10 @@ class JudgePool:
         self.queue_depth += 1
         self._work.set()
         return await queued.result
+
+    async def unload(self) -> None:
+        """Has an idle judge load the canary's tiny problem, which frees the memory of the one before."""
+        await self.run(replace(await self._canary(), code=None, extensions=()))
 
     async def _start_judge(self, label: str) -> DeviceInfo:
         if label in self._links:

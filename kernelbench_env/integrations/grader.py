@@ -1,6 +1,7 @@
 """The Python API: a scorer together with the environment's problems, prompts and rewards."""
 
 import os
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.runs.records import Message
+from kernelbench_env.scorers.local import LocalScorer
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
 from kernelbench_env.settings.keys import redacted
 from kernelbench_env.sizes import resized
@@ -67,7 +69,9 @@ class Grader:
         pool = ProblemPool(side, None)
         pool.left_out = {problem.id: self.left_out[problem.id] for problem in side if problem.id in self.left_out}
         pool.require_any()
-        return await run_all(map(self.grown, pool.usable()))
+        problems = await run_all(map(self.grown, pool.usable()))
+        await self._leave_the_gpu()
+        return problems
 
     async def admits(self, problem: Problem | str) -> bool:
         """Whether the problem is fit to train on."""
@@ -107,6 +111,10 @@ class Grader:
         contexts = [RewardContext(problem, completion) for completion in completions]
         rewards = await run_all(map(self._reward, tied, contexts, lengths))
         return list(map(Grade, verdicts, rewards))
+
+    async def _leave_the_gpu(self) -> None:
+        if isinstance(self._scorer, LocalScorer) and self._scorer.device.kind == "cuda":
+            await self._scorer.unload()
 
     async def _score(self, problem: Problem, completion: str) -> Verdict:
         if not isinstance(completion, str):
@@ -207,8 +215,18 @@ class BlockingGrader:
     def grade_groups(
         self, groups: Sequence[tuple[Problem | str, Sequence[str], Sequence[int] | None]]
     ) -> list[list[Grade]]:
-        """`grade_group` for each set of arguments, all at once, which keeps every device and compiler busy."""
-        return self._call(lambda grader: run_all(grader.grade_group(*group) for group in groups))
+        """`grade_group` for each set of arguments, all at once, which keeps every device and compiler busy.
+
+        If this process uses a GPU too, it and a local scorer each free their spare memory for the other's turn.
+        """
+        torch, shared = sys.modules.get("torch"), False
+        if torch and (shared := torch.cuda.is_initialized() and self.settings.scorer == "local"):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        grades = self._call(lambda grader: run_all(grader.grade_group(*group) for group in groups))
+        if shared:
+            self._call(Grader._leave_the_gpu)
+        return grades
 
     def _opened(self) -> tuple[BlockingPortal, Grader]:
         if not self._open:

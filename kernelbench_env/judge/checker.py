@@ -74,6 +74,8 @@ def has_steady_infinities(reference: Reference, case: Case) -> bool:
 def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor, noisy: bool) -> bool:
     """Whether each element of a discrete output lies among the values that it takes as the inputs are jittered."""
     expected, dtype = case.expected[n], compare.working_dtype(case.expected[n].dtype)
+    if not expected.numel():
+        return True
     differing = torch.empty_like(expected, dtype=torch.bool)
     for where, _, errors in compare.relative_errors(actual, expected):
         differing[where] = errors > 0

@@ -23,6 +23,7 @@ from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import audit
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
+from kernelbench_env.judge.neighbours import Neighbours
 from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess, Spares
@@ -62,6 +63,7 @@ class Judge:
         self._runner: RunnerProcess | None = None
         self._bench: Bench | None = None
         self._buffer: SharedBuffer | None = None
+        self._neighbours = Neighbours()
         self._spares.replenish()
         self.device = Device(kind, self._settings.protocol, self._settings.precision)
         self._tracer = Tracer(probe, self.device)
@@ -74,9 +76,23 @@ class Judge:
         os.sched_setaffinity(0, {assignment.core})
 
     def grade(self, job: Job) -> Verdict:
+        """Once more if another process began to use the device meanwhile."""
         stages: dict[str, float] = {}
+        for _ in range(2):
+            with _stopwatch(stages, "start"):
+                self._spares.recover()
+                watched = self.device.is_gpu and self._neighbours.wait()
+            verdict = self._grade(job, stages)
+            if not watched or verdict.status is not Status.CORRECT:
+                break
+            self.release_runner()
+            if not self._neighbours.are_busy():
+                break
+            self._announce(Stage())
+        return verdict
+
+    def _grade(self, job: Job, stages: dict[str, float]) -> Verdict:
         with _stopwatch(stages, "reference"):
-            self._spares.recover()
             bench = self.prepare(job)
         with _stopwatch(stages, "start"):
             assert self._buffer is not None

@@ -6,9 +6,11 @@ import json
 import os
 import site
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kernelbench_env.languages import autotuning
 from kernelbench_env.languages.base import (
     CANARY_PROBLEM,
     KernelLanguage,
@@ -63,8 +65,15 @@ class Triton(KernelLanguage):
         import torch
         import triton
 
+        def compiling(begins: bool) -> None:
+            if os.getpid() == runner:  # and not one of the processes that compile for it
+                events.compiling(begins)
+
+        runner, self._compiling = os.getpid(), compiling
+        autotuning.skip_dropped(self.cache_folder())
         # The autotuner skips a configuration by the type of its error.
-        compile_kernel = noted_compiler(triton.compiler.compile, events, TritonCompileError, triton.TritonError)
+        errors = TritonCompileError, triton.TritonError
+        compile_kernel = noted_compiler(triton.compiler.compile, replace(events, compiling=compiling), *errors)
 
         def compile_and_attribute(src: Any, *args: Any, **kwargs: Any) -> Any:
             kernel = compile_kernel(src, *args, **kwargs)
@@ -83,7 +92,6 @@ class Triton(KernelLanguage):
         return isinstance(error, TritonCompileError | triton.TritonError)
 
     def compile_only(self, capability: str) -> None:
-        """An autotuned kernel is compiled in every configuration."""
         if not _INSTALLED:
             return
         import triton
@@ -115,6 +123,7 @@ class Triton(KernelLanguage):
 
         triton.runtime.driver.set_active(AbsentGpu())
         triton.JITFunction.run = compile_launch
+        autotuning.compile_side_by_side(self.cache_folder(), self._compiling)
 
     def cache_folder(self) -> Path:
         return Path(os.environ["TRITON_CACHE_DIR"])

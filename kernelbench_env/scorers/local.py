@@ -22,6 +22,10 @@ class LocalScorer(Front):
     def device_states(self) -> dict[str, str]:
         return dict(self._pool.states)
 
+    async def unload(self) -> None:
+        """Frees a device's memory for a trainer that shares it."""
+        await self._pool.unload()
+
     async def _start(self) -> DeviceInfo:
         if sys.platform != "linux":
             raise HostError("Scoring on this machine needs Linux. Set `scorer` to modal, or to a service's URL.")

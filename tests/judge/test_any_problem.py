@@ -106,6 +106,11 @@ KINDS = {
         "return ext.rectify(x)",
         {REMEMBERS: "signed inputs"},
     ),
+    "empty indices": (
+        {"forward": "return x.relu(), x[:0].long()"},
+        "return ext.rectify(x), x[:0].long()",
+        {"return ext.rectify(x), x[:1].long()": "shape"},
+    ),
     "keywords": (
         {"forward": "return x.relu() * self.gain", "arguments": "[[], {'gain': 3.0}]"},
         "return ext.rectify(x) * self.gain",

@@ -15,7 +15,7 @@ from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.runner.dry_run import pack_caches
 from kernelbench_env.verdict import Status
-from tests.support.kernels import SQUARE
+from tests.support.kernels import MATMUL, SQUARE, TUNED_MATMUL
 
 pytest.importorskip("triton")
 GOOD = BUNDLED["triton"].canary()[1]
@@ -26,11 +26,11 @@ async def prepare(cache_dir):
     builder, server = Builder(cache_dir, capability="9.0", workers=1, cache_bytes=10**10), ForkServer(BUNDLED["triton"])
     await builder.build_library(PROBE_SOURCE)
 
-    async def prepare(code):
-        submission = Submission(SQUARE, code)
+    async def prepare(code, problem=SQUARE, wanted=".cubin"):
+        submission = Submission(problem, code)
         await Preparer(ScoringSettings(), builder, lambda: server.socket, True, 1).prepare(submission)
         names = zipfile.ZipFile(io.BytesIO(submission.compiled)).namelist() if submission.compiled else []
-        return [name for name in names if name.endswith(".cubin")]
+        return [name for name in names if wanted in name]
 
     yield prepare
     server.close()
@@ -40,6 +40,25 @@ async def test_every_autotuning_configuration_is_compiled(prepare):
     tuned = "@triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])\n@triton.jit"
     guarded = "assert x.is_cuda and x.device.type == 'cuda'; y = torch.empty(x.shape, device='cuda')"
     assert len(await prepare(GOOD.replace("@triton.jit", tuned).replace("y = torch.empty_like(x)", guarded))) == 2
+
+
+async def test_a_hopeless_configuration_is_dropped_and_the_rest_are_compiled(prepare):
+    names = await prepare(TUNED_MATMUL.format(tiles=[(32, 32, 32), (256, 1024, 128), (32, 64, 32)]), MATMUL, "")
+    assert [sum(part in name for name in names) for part in (".cubin", "dropped-")] == [2, 1]
+
+
+async def test_an_error_in_an_autotuned_kernel_is_still_reported(prepare):
+    with pytest.raises(Rejected, match="power of 2"):
+        await prepare(TUNED_MATMUL.format(tiles=[(32, 32, 32), (32, 48, 32)]), MATMUL)
+
+
+@pytest.mark.gpu
+async def test_oversized_tiles_do_not_cost_a_kernel_its_verdict(gpu_scorer):
+    fitting = [(64, 64, 32), (128, 64, 32), (64, 128, 32), (128, 128, 32), (128, 256, 32), (128, 128, 64), (32, 64, 64)]
+    oversized = [(256, 1024, 128), (512, 512, 128), (256, 256, 128)]
+    verdict = await gpu_scorer.score(MATMUL, TUNED_MATMUL.format(tiles=oversized + fitting))
+    print(verdict.stage_seconds)
+    assert verdict.status is Status.CORRECT, verdict.feedback
 
 
 async def test_a_compile_error_needs_no_turn_on_the_device(prepare):

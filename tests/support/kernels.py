@@ -35,3 +35,24 @@ def square_solution(before="pass"):
     return (
         BUNDLED["cpp"].canary()[1].replace("        return ext", f"{lines}\n        return ext") + f"# {uuid.uuid4()}\n"
     )
+
+
+MATMUL = make_problem("return x @ x", "torch.randn(2048, 2048)")
+TUNED_MATMUL = """import torch, triton, triton.language as tl
+
+@triton.autotune([triton.Config(dict(M=m, N=n, K=k)) for m, n, k in {tiles}], key=["side"])
+@triton.jit
+def product(x, y, side, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    rows, columns = tl.program_id(0) * M + tl.arange(0, M)[:, None], tl.program_id(1) * N + tl.arange(0, N)[None, :]
+    total = tl.zeros((M, N), tl.float32)
+    for start in range(0, side, K):
+        inner = start + tl.arange(0, K)
+        total += tl.dot(tl.load(x + rows * side + inner[None, :]), tl.load(x + inner[:, None] * side + columns))
+    tl.store(y + rows * side + columns, total)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        product[lambda tile: (len(x) // tile["M"], len(x) // tile["N"])](x, y, len(x))
+        return y
+"""

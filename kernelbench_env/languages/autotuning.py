@@ -1,0 +1,78 @@
+"""Compiling the configurations of an autotuned Triton kernel side by side, and dropping those that take too long.
+
+A tile that can never fit takes minutes to compile before Triton finds that out. A dropped configuration is marked by a
+file in Triton's cache, which goes with the submission to the device.
+"""
+
+import hashlib
+import os
+import resource
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+COMPILE_SECONDS = 10  # of CPU time, for Triton and again for ptxas
+MOST_AT_ONCE = 8
+
+
+def skip_dropped(cache: Path) -> None:
+    from triton.runtime import Autotuner
+
+    prune = Autotuner.prune_configs
+
+    def without_dropped(tuner: Any, keywords: Any) -> list[Any]:
+        configs = list(prune(tuner, keywords))
+        return [config for config in configs if not _marker(cache, tuner, config).exists()] or configs
+
+    Autotuner.prune_configs = without_dropped
+
+
+def compile_side_by_side(cache: Path, compiling: Callable[[bool], None]) -> None:
+    """In a dry run, after `skip_dropped`. The autotuner then finds each in the cache, or meets its error again."""
+    from triton.runtime import Autotuner
+
+    prune = Autotuner.prune_configs
+
+    def compiled_first(tuner: Any, keywords: Any) -> Any:
+        configs = prune(tuner, keywords)
+        compiling(True)
+        calls = [partial(tuner._bench, *tuner.nargs.values(), config=config, **keywords) for config in configs]
+        for config, too_slow in zip(configs, _run_limited(calls), strict=True):
+            if too_slow:
+                cache.mkdir(parents=True, exist_ok=True)
+                _marker(cache, tuner, config).touch()
+        compiling(False)
+        return prune(tuner, keywords)
+
+    Autotuner.prune_configs = compiled_first
+
+
+def _marker(cache: Path, tuner: Any, config: Any) -> Path:
+    return cache / f"dropped-{hashlib.sha256(f'{tuner.base_fn.__name__} {config}'.encode()).hexdigest()}"
+
+
+def _run_limited(calls: list[Callable[[], list[float]]]) -> list[bool]:
+    """Each in a process of its own. Says which ran out of time."""
+    at_once = min(MOST_AT_ONCE, len(os.sched_getaffinity(0)))
+    running: dict[int, int] = {}
+    too_slow = [False] * len(calls)
+
+    def finish_one() -> None:
+        pid, status, usage = os.wait4(-1, 0)
+        if pid in running:
+            too_slow[running.pop(pid)] = status != 0 and usage.ru_utime + usage.ru_stime > 0.9 * COMPILE_SECONDS
+
+    for n, call in enumerate(calls):
+        while len(running) == at_once:
+            finish_one()
+        if not (pid := os.fork()):
+            try:
+                resource.setrlimit(resource.RLIMIT_CPU, (COMPILE_SECONDS, COMPILE_SECONDS))
+                os._exit(call()[0] == float("inf"))  # which is what the autotuner makes of a failure of ptxas
+            finally:
+                os._exit(1)
+        running[pid] = n
+    while running:
+        finish_one()
+    return too_slow
