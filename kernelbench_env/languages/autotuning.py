@@ -7,7 +7,7 @@ file in Triton's cache, which goes with the submission to the device.
 import hashlib
 import os
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def _marker(cache: Path, tuner: Any, config: Any) -> Path:
     return cache / f"dropped-{hashlib.sha256(f'{tuner.base_fn.__name__} {config}'.encode()).hexdigest()}"
 
 
-def _run_limited(calls: list[Callable[[], list[float]]]) -> list[bool]:
+def _run_limited(calls: Sequence[Callable[[], list[float]]]) -> list[bool]:
     """Each in a process of its own. Says which ran out of time."""
     at_once = min(MOST_AT_ONCE, len(os.sched_getaffinity(0)))
     running: dict[int, int] = {}
