@@ -26,12 +26,16 @@ def test_the_teacher_declines_what_is_not_elementwise():
     assert not any(map(teacher.steps, load_problems("generated/cpu/0-199:2-3")))
 
 
-def test_the_control_deals_out_the_same_scores_in_another_order(fake_scorer, server, settings, run_dir):
-    answers = server("correct 2", "wrong", "compile_error", "no_code")
-    assert cli.main(["process", *settings(answers, total_steps=8)], environment=Shuffled) == 0
-    scores = [json.loads(line)["scores"] for line in (run_dir / "groups.jsonl").read_text().splitlines()]
-    assert len({tuple(sorted(group)) for group in scores}) == 1
-    assert any(group != sorted(group, reverse=True) for group in scores)
+def test_the_control_deals_out_the_real_runs_scores_whatever_it_is_answered(fake_scorer, server, settings, tmp_path):
+    def scores(name, answers, **options):
+        flags = settings(server(*answers), total_steps=8, run_dir=tmp_path / name)
+        assert cli.main(["process", *flags], **options) == 0
+        return [json.loads(line)["scores"] for line in (tmp_path / name / "groups.jsonl").read_text().splitlines()]
+
+    real = scores("rl-from-0", ["correct 2", "wrong", "compile_error", "no_code"])
+    dealt = scores("control-from-0", ["no_code"], environment=Shuffled)
+    assert list(map(sorted, dealt)) == list(map(sorted, real))
+    assert len(set(map(tuple, dealt))) > 1
 
 
 @pytest.fixture
