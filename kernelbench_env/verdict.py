@@ -61,6 +61,7 @@ class Verdict(Record):
         None,
         description="The speedup that is due to its own kernels: work left to libraries costs the baseline's price.",
     )
+    own_uncertainty: float | None = Field(None, ge=0, description="Relative standard error of `own_speedup`.")
     own_share: float | None = Field(
         None, ge=0, le=1, description="The share of the baseline's time that they took over."
     )

@@ -89,8 +89,10 @@ class JudgePool:
         return await queued.result
 
     async def unload(self) -> None:
-        """Has an idle judge load the canary's tiny problem, which frees the memory of the one before."""
-        await self.run(replace(await self._canary(), code=None, extensions=()))
+        """Has the idle judges load the canary's tiny problem, which frees the memory of the one before."""
+        job = replace(self._known_good, code=None, extensions=())
+        # A pool that has failed says so to its next submission, and not in place of the last one's verdict.
+        await asyncio.gather(*(self.run(job) for _ in self._assignments), return_exceptions=True)
 
     async def _start_judge(self, label: str) -> DeviceInfo:
         if label in self._links:
@@ -99,7 +101,8 @@ class JudgePool:
         device = await link.begin(await self._probe())
         if not isinstance(device, DeviceInfo):
             raise HostError(f"The judge for {label} could not start: {_why(device)}")
-        verdict = await link.ask(await self._canary())
+        self._known_good = await self._canary()
+        verdict = await link.ask(self._known_good)
         if not isinstance(verdict, Verdict) or verdict.status is not Status.CORRECT:
             raise HostError(f"{label} fails a known-good {device.language} kernel: {_why(verdict)}")
         return device

@@ -1,7 +1,6 @@
 """A problem made ready on the device: everything about it that does not depend on the submission."""
 
 import contextlib
-import re
 import secrets
 import statistics
 from collections.abc import Callable, Iterator
@@ -13,20 +12,17 @@ import torch
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.buffers import lay_out, span, tensors_in
 from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import Profile, Slot
+from kernelbench_env.harness.messages import Profile, Slot, Step
 from kernelbench_env.harness.tracing import Tracer
+from kernelbench_env.judge import probes
 from kernelbench_env.judge.checker import Checker, has_steady_infinities
 from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job, Stage
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, Sizes, blaming_problem
-from kernelbench_env.protocols import FAINT, NATIVE, SPIKED
+from kernelbench_env.protocols import NATIVE
 from kernelbench_env.sizes import free_sizes
 from kernelbench_env.verdict import Baseline
 
-# Operators that sum, those that pick an extreme, and those that take very large or small values as well as any others.
-_SUMS = re.compile(r"sum|mean|cumsum|\w*(var|std)\w*|\w*norm\w*|(mse|smooth_l1|huber)_loss|\w*avg_pool\w*")
-_EXTREMES = re.compile(r"(a|arg|cum)?(max|min)|\w*max_pool\w*")
-_TAME = re.compile(r"add|r?sub|mul|div|neg|abs|pow|r?sqrt|reciprocal|clamp\w*|a?(max|min)\w*|where|[gl][te]|eq|ne")
 RESIZED, OTHER_SIZES, SIZE_TRIES = "resized", 2, 8
 
 
@@ -58,9 +54,9 @@ class Bench:
                 self.distributions.append(distribution)
             del case
         for probe in self._wanted_probes:
-            if probe not in job.fatal_distributions:
+            if probe not in job.fatal_distributions and "nan" not in self._may_hold:
                 announce(Stage(distribution=probe, problem=True))
-                self.probes += [probe] * (self.usable_case(probe) is not None)
+                self.probes += [probe] * self._can_probe(probe)
         self.other_sizes: list[Sizes] = []
         if times and settings.shapes == "varied" and RESIZED not in job.fatal_distributions:
             announce(Stage(distribution=RESIZED, problem=True))
@@ -140,7 +136,7 @@ class Bench:
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
         probed = reference.device.protocol.probes_reductions and not work.contractions
-        self._wanted_probes = self._fitting_probes(case) if probed else ()
+        self._wanted_probes = probes.fitting(self._steps(case)) if probed else ()
         if reference.device.protocol.allclose:
             return
         if kinds := not_finite(case.expected):
@@ -153,15 +149,14 @@ class Bench:
         updated = len(case.changed) * self.reference.device.protocol.protects_inputs
         return lay_out(tensors_in(case.inputs), case.expected[: len(case.expected) - updated])
 
-    def _fitting_probes(self, case: Case) -> tuple[str, ...]:
-        """Beside an exponential, extreme inputs would fail kernels that are right on all that a model meets."""
+    def _steps(self, case: Case) -> tuple[Step, ...]:
         with self.reference.rewound(case) as values:
-            steps = self._tracer.profile(self.reference.model, values, case.call_seed)[2].steps
-        names = {step.name for step in steps if step.elementwise}
-        sums, extremes, tame = ({name for name in names if kind.fullmatch(name)} for kind in (_SUMS, _EXTREMES, _TAME))
-        if names - sums - extremes - tame:
-            return ()
-        return (SPIKED, FAINT) if sums else (FAINT,) if extremes else ()
+            return self._tracer.profile(self.reference.model, values, case.call_seed)[2].steps
+
+    def _can_probe(self, distribution: str) -> bool:
+        case = self.usable_case(distribution)
+        with blaming_problem():
+            return case is not None and probes.is_fair(self.reference, case)
 
     @contextlib.contextmanager
     def _measuring_memory(self) -> Iterator[None]:

@@ -27,7 +27,7 @@ from kernelbench_env.judge.neighbours import Neighbours
 from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess, Spares
-from kernelbench_env.judge.timing import Pair, Rehearsal, Schedule, Timing, moves_pay, settle
+from kernelbench_env.judge.timing import TARGET_ERROR, Pair, Rehearsal, Schedule, Timing, settle, uncertainty_of_pay
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.languages import language_for
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
@@ -170,10 +170,10 @@ class Judge:
     def _pay_is_in_doubt(
         self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job
     ) -> bool:
-        def paid(timing: Timing) -> float:
-            return float(self._own(comparisons, timing, job)["own_speedup"])
+        return not comparisons or self._own_uncertainty(comparisons, settle(pairs, rehearsal, 0.0), job) > TARGET_ERROR
 
-        return not comparisons or moves_pay(settle(pairs, rehearsal, 0.0), paid)
+    def _own_uncertainty(self, comparisons: list[Comparison], timing: Timing, job: Job) -> float:
+        return uncertainty_of_pay(timing, lambda moved: self._own(comparisons, moved, job)["own_speedup"])
 
     def _own(self, comparisons: list[Comparison], timing: Timing, job: Job) -> dict[str, Any]:
         device = self.device
@@ -185,6 +185,7 @@ class Judge:
         feedback, own = f"Correct. {times}: a speedup of {speedup:.3g}.", {}
         if comparisons:
             own = self._own(comparisons, timing, job)
+            own["own_uncertainty"] = self._own_uncertainty(comparisons, timing, job)
             feedback += own_feedback(own)
         limit_ms = self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions)
         return (

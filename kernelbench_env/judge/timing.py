@@ -166,10 +166,12 @@ START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
 
 
-def moves_pay(timing: Timing, paid: Callable[[Timing], float]) -> bool:
-    """Whether the clock's uncertainty reaches the paid figure. Where the device's times decide that, it does not."""
-    low, high = (paid(replace(timing, kernel_ms=timing.kernel_ms * math.exp(n * timing.uncertainty))) for n in (2, -2))
-    return high > low * math.exp(4 * TARGET_ERROR)
+def uncertainty_of_pay(timing: Timing, paid: Callable[[Timing], float]) -> float:
+    """How much of the clock's uncertainty reaches the paid figure. Where the device's times decide that, none does."""
+    moves = [math.exp(errors * timing.uncertainty) for errors in (2, -2)]
+    figures = [paid(replace(timing, kernel_ms=timing.kernel_ms * move)) for move in moves]
+    figures += [paid(replace(timing, reference_ms=timing.reference_ms * move)) for move in moves]
+    return max(math.log(max(figures) / min(figures)) / 4, min(timing.uncertainty, TARGET_ERROR))
 
 
 class Stint(NamedTuple):

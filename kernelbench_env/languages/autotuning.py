@@ -10,10 +10,11 @@ import resource
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 COMPILE_SECONDS = 10  # of CPU time, for Triton and again for ptxas
 MOST_AT_ONCE = 8
+Outcome = Literal["compiled", "failed", "too slow"]
 
 
 def skip_dropped(cache: Path) -> None:
@@ -38,9 +39,9 @@ def compile_side_by_side(cache: Path, compiling: Callable[[bool], None]) -> None
         configs = prune(tuner, keywords)
         compiling(True)
         calls = [partial(tuner._bench, *tuner.nargs.values(), config=config, **keywords) for config in configs]
-        for config, too_slow in zip(configs, _run_limited(calls), strict=True):
-            if too_slow:
-                cache.mkdir(parents=True, exist_ok=True)
+        outcomes = _run_limited(calls)
+        for config, outcome in zip(configs, outcomes, strict=True):
+            if outcome == "too slow" and "compiled" in outcomes:
                 _marker(cache, tuner, config).touch()
         compiling(False)
         return prune(tuner, keywords)
@@ -52,19 +53,20 @@ def _marker(cache: Path, tuner: Any, config: Any) -> Path:
     return cache / f"dropped-{hashlib.sha256(f'{tuner.base_fn.__name__} {config}'.encode()).hexdigest()}"
 
 
-def _run_limited(calls: Sequence[Callable[[], list[float]]]) -> list[bool]:
-    """Each in a process of its own. Says which ran out of time."""
+def _run_limited(calls: Sequence[Callable[[], list[float]]]) -> list[Outcome]:
+    """Each in a process of its own."""
     at_once = min(MOST_AT_ONCE, len(os.sched_getaffinity(0)))
     running: dict[int, int] = {}
-    too_slow = [False] * len(calls)
+    outcomes: list[Outcome] = ["failed"] * len(calls)
 
     def finish_one() -> None:
         pid, status, usage = os.wait4(-1, 0)
         if pid in running:
-            too_slow[running.pop(pid)] = status != 0 and usage.ru_utime + usage.ru_stime > 0.9 * COMPILE_SECONDS
+            slow = usage.ru_utime + usage.ru_stime > 0.9 * COMPILE_SECONDS
+            outcomes[running.pop(pid)] = "compiled" if status == 0 else "too slow" if slow else "failed"
 
     for n, call in enumerate(calls):
-        while len(running) == at_once:
+        while len(running) == at_once or (running and _idle_cores() < 1):
             finish_one()
         if not (pid := os.fork()):
             try:
@@ -75,4 +77,10 @@ def _run_limited(calls: Sequence[Callable[[], list[float]]]) -> list[bool]:
         running[pid] = n
     while running:
         finish_one()
-    return too_slow
+    return outcomes
+
+
+def _idle_cores() -> int:
+    """At this moment. A confined process cannot lower its priority, so it must not crowd a judge off its core."""
+    runnable = Path("/proc/loadavg").read_text().split()[3].partition("/")[0]
+    return (os.cpu_count() or 1) - int(runnable)

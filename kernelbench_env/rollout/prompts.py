@@ -135,6 +135,7 @@ def _probe_verdicts() -> Iterator[Verdict]:
     yield from (Verdict(status=status, feedback="Probe.") for status in Status if status is not Status.CORRECT)
     yield (correct := Verdict(status=Status.CORRECT, feedback="Probe.", speedup=1, kernel_ms=1, reference_ms=1))
     figures = dict.fromkeys(("limit_ms", "uncertainty", "own_work", "own_speedup", "own_share", "device_speedup"), 0.5)
+    figures["own_uncertainty"] = 0.5
     lists = dict.fromkeys(("hotspots", "left_to_torch"), (Hotspot(name="probe", share=0.5),) * 2)
     yield correct.model_copy(update=figures | lists)
 

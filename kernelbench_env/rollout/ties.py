@@ -21,8 +21,11 @@ _LEAST_SHARE_UNCERTAINTY = 0.005
 def tie_speeds(verdicts: Sequence[Verdict], settings: EnvSettings) -> list[Verdict]:
     """The verdicts to one problem, where those alike in paid speed and in `own_share` share their mean figures."""
 
+    def of_pay(verdict: Verdict) -> float:
+        return (settings.pays_own_work and verdict.own_uncertainty) or verdict.uncertainty or 0
+
     def reach(members: Sequence[int], least: float = 0.0) -> float:
-        uncertainty = min(_MOST_UNCERTAINTY, *(verdicts[index].uncertainty or 0 for index in members))
+        uncertainty = min(_MOST_UNCERTAINTY, *(of_pay(verdicts[index]) for index in members))
         return settings.tie_errors * math.sqrt(2) * max(least, uncertainty)
 
     speeds = {

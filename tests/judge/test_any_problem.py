@@ -136,6 +136,11 @@ KINDS = {
         "return ext.rectify(x) + x / (x.square().mean(1, keepdim=True) + 1e-5).sqrt()",
         {"return ext.rectify(x) + x / x.square().mean(1, keepdim=True).sqrt()": "small negative inputs"},
     ),
+    "variance beside an offset": (
+        {"forward": "return x.var(1, correction=0), x.relu()", "inputs": "2 * torch.rand(2048, 256) - 1"},
+        "return x.square().mean(1) - x.mean(1).square(), ext.rectify(x)",
+        {"return x.square().mean(1), ext.rectify(x)": "Output 0"},
+    ),
     "maximum": (
         {"forward": "return x.amax(1), x.relu()", "inputs": "torch.randn(8, 65536)"},
         "return x.amax(1), ext.rectify(x)",

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.judge.timing import Pair, Schedule, Stint, Timing, moves_pay, uncertainty
+from kernelbench_env.judge.timing import Pair, Schedule, Stint, Timing, uncertainty, uncertainty_of_pay
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import open_scorer
@@ -68,12 +68,13 @@ def test_a_stint_lasts_as_long_as_the_change_of_runner():
     assert follow(0.2, start=1.5)[0].stint_seconds == pytest.approx(1.5)
 
 
-@pytest.mark.parametrize(("on_the_device", "goes_on"), [(1.5, False), (2.0, True), (3.0, True)])
-def test_a_noisy_clock_matters_only_where_it_may_limit_the_pay(on_the_device, goes_on):
+@pytest.mark.parametrize(("on_the_device", "expected"), [(1.5, 0.002), (2.0, 0.015), (3.0, 0.03)])
+def test_a_noisy_clock_matters_only_where_it_may_limit_the_pay(on_the_device, expected):
     def paid(timing):
         return min(on_the_device, timing.reference_ms / timing.kernel_ms)
 
-    assert moves_pay(Timing(reference_ms=4.0, kernel_ms=2.0, uncertainty=0.03), paid) is goes_on
+    timing = Timing(reference_ms=4.0, kernel_ms=2.0, uncertainty=0.03)
+    assert uncertainty_of_pay(timing, paid) == pytest.approx(expected)
 
 
 # Its last input counts the runners that have loaded a submission which ends with COUNTED.

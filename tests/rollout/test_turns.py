@@ -191,3 +191,9 @@ def test_a_run_is_replayed_whole_under_another_reward(command, server, run_dir, 
     assert status == 0, err
     kevin = {"correct 2": 2.3, "wrong": 0, "correct 3": 3.3}
     assert episodes(tmp_path / "again") == {key: (text, kevin[text]) for key, (text, _) in before.items()}
+
+
+def test_a_noisy_clock_does_not_tie_what_the_device_tells_apart():
+    pair = [timed(s, 0.02, own_speedup=s, own_share=0.05, own_uncertainty=0.002) for s in (1, 1.04)]
+    assert tie_speeds(pair, EnvSettings()) == pair
+    assert len({verdict.speedup for verdict in tie_speeds(pair, EnvSettings(reward="speedup"))}) == 1

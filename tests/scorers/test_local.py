@@ -10,6 +10,7 @@ from kernelbench_env.judge.jobs import Assignment, Job
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 from tests.scorers.contract import PROBLEM, BackEnd, Contract, fresh, kill, settings_for, until
+from tests.support.kernels import make_problem, square_solution
 
 
 def kill_judges(scorer, *labels):
@@ -54,3 +55,14 @@ class TestLocal(Contract):
         kill_judges(scorer, "second")
         with pytest.raises(HostError, match="No scoring device is left"):
             await scorer.score(PROBLEM, fresh())
+
+
+async def test_unloading_makes_the_judge_load_its_last_problem_again(scorer):
+    problem = make_problem("return x * x + 1", init="__import__('time').sleep(0.3)")
+
+    async def loading_seconds(n):
+        return (await scorer.score(problem, square_solution(f"x = x * {n} / {n}"))).stage_seconds["reference"]
+
+    await loading_seconds(1)
+    await scorer.unload()
+    assert await loading_seconds(2) >= 0.3
