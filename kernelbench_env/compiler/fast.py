@@ -169,19 +169,23 @@ class FastBuild:
                 return errors
             if is_the_build and not checked:
                 return ()
-        errors = self._gxx(file, start + text, "full", options)
-        if not errors and not may_use_full:
-            raise NotUnderstood("the .cu file may lack a header")
-        return errors
+        if may_use_full:
+            return self._gxx(file, start + text, "full", options)
+        # Only the headers that it names show whether it lacks one.
+        if not self._gxx(file, start + text, None, options):
+            return ()
+        if errors := self._gxx(file, start + text, "full", options):
+            return errors
+        raise NotUnderstood("the .cu file may lack a header")
 
-    def _gxx(self, file: str, text: str, weight: Weight, options: HostFlags, action: str = "-c") -> Errors:
-        header = self._prebuilt.header(self._shop.job, weight, options.codegen)
+    def _gxx(self, file: str, text: str, weight: Weight | None, options: HostFlags, action: str = "-c") -> Errors:
+        header = ["-include", str(self._prebuilt.header(self._shop.job, weight, options.codegen))] if weight else []
         source, output = f"{file}.host.cpp", f"{file}.host.o"
         self._shop.write(source, text + "\n")
         command = [self._toolchain.cxx, self._name, *self._commands.cflags, *options.codegen, *options.others]
-        command += ["-include", str(header), "-fmax-errors=8", action, source, "-o", output]
+        command += [*header, "-fmax-errors=8", action, source, "-o", output]
         # The submission's macros can keep g++ from using the precompiled header, and its includes can add to that.
-        heavy = weight == "full" or any(re.match(r"-[DU](?!__CUDA_NO_)", flag) for flag in options.others)
+        heavy = weight != "light" or any(re.match(r"-[DU](?!__CUDA_NO_)", flag) for flag in options.others)
         heavy = heavy or any(TORCH_HEADER.match(match["header"]) for match in includes(text))
         result = self._shop.run(command, FAST_BYTES if heavy else LIGHT_BYTES)
         if result.ok and action == "-c":

@@ -70,6 +70,15 @@ async def test_broken_code_fails_on_the_fast_path(builder, old, new, message):
     assert failure.message.startswith(message)
 
 
+async def test_operators_registered_in_the_cuda_source_take_the_fast_path(builder):
+    source = f'#include <torch/library.h>\n{PLAIN}\nTORCH_LIBRARY(in_cuda, m) {{ m.def("run", &run); }}'
+    request = inline_request("a", "", source, is_python_module=False)
+    built = await builder.build(request, timeout=600)
+    assert isinstance(built, Built) and built.fast, built
+    load_built(request, built.path, built.module_name)
+    assert "Tensor" in str(torch.ops.in_cuda.run.default._schema)
+
+
 async def test_a_function_that_cpp_sources_does_not_declare_is_an_error(builder):
     failure = await builder.build(inline_request("a", "", PLAIN, functions="run"), timeout=600)
     assert isinstance(failure, BuildFailure) and "'run' was not declared" in failure.message
