@@ -2,10 +2,11 @@
 
 That compiles the kernels of languages such as Triton, and reaches builds that it starts in `__init__`. It only saves
 the device time: a kernel that is missed here is compiled there. A compile error here is final, so tensors must have
-the device's dtypes.
+the device's dtypes. Autocast's can only be guessed, so after it no error is.
 """
 
 import io
+import re
 import sys
 import types
 import zipfile
@@ -24,14 +25,24 @@ from kernelbench_env.languages import KernelLanguage
 from kernelbench_env.verdict import Precision
 
 GPU = torch.device("cuda", 0)
+# The commonest functions that autocast runs in half precision, and in fp32. It leaves meta tensors alone.
+_IN_HALF = re.compile(r"linear|conv(_transpose)?\dd|r?matmul|(add|b|badd|addb)?mm|einsum|scaled_dot_product_attention")
+_IN_FP32 = re.compile(r"(layer|group)_norm|(log_)?softmax|(cum)?sum|logsumexp|exp|log|pow|rsqrt|softplus|\w+_loss")
 
 
 class _PretendGpu(TorchFunctionMode):
     """Meta tensors that say they are on the GPU, since kernels' wrappers assert it."""
 
+    guessed_dtypes = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_autocast_enabled("cuda"):
-            raise RuntimeError("Autocast leaves meta tensors in other dtypes than the device would.")
+            self.guessed_dtypes = True
+            name = getattr(func, "__name__", "").strip("_")
+            if _IN_HALF.fullmatch(name):
+                args, kwargs = _cast((args, kwargs), torch.get_autocast_dtype("cuda"))
+            elif _IN_FP32.fullmatch(name):
+                args, kwargs = _cast((args, kwargs), torch.float32)
         attribute = getattr(getattr(func, "__self__", None), "__name__", None)
         if attribute in ("is_cuda", "device") and args[0].is_meta:
             return GPU if attribute == "device" else True
@@ -44,21 +55,28 @@ def _meta_for_gpu(value: Any) -> Any:
     return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
 
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+
 def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precision) -> None:
     # Shape functions import Dynamo only to switch it off, which takes seconds.
     dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
     unchanged: Callable[..., Any] = lambda function, *_, **__: function  # noqa: E731
     vars(dynamo).update(disable=unchanged)
     vars(torch).update(_dynamo=dynamo)
-    dtype = DTYPES[precision]
-    with torch.no_grad(), torch.device("meta"), _PretendGpu():
-        arguments, keywords = init_arguments(problem)
-        model = module.ModelNew(*arguments, **keywords).to("meta")
-        inputs = list(problem["get_inputs"]())
-        if dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
-            model = model.to(dtype)
-            inputs = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
-        model(*inputs)
+    dtype, gpu = DTYPES[precision], _PretendGpu()
+    try:
+        with torch.no_grad(), torch.device("meta"), gpu:
+            arguments, keywords = init_arguments(problem)
+            model = module.ModelNew(*arguments, **keywords).to("meta")
+            inputs = list(problem["get_inputs"]())
+            if dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
+                model, inputs = model.to(dtype), _cast(inputs, dtype)
+            model(*inputs)
+    except Exception:
+        if not gpu.guessed_dtypes:
+            raise
 
 
 def pack_caches(languages: Sequence[KernelLanguage], folder: Path) -> None:

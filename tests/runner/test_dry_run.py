@@ -92,9 +92,18 @@ async def test_half_weights_stay_half_as_they_do_on_the_device(prepare):
     assert len(await prepare(NEEDS_HALF.format(source="source = self.weight"))) == 1
 
 
-async def test_dtypes_that_autocast_chooses_are_left_to_the_device(prepare):
-    source = "with torch.autocast('cuda'): source = x.view(256, 256) @ x.view(256, 256)"
-    assert await prepare(NEEDS_HALF.format(source=source)) == []
+@pytest.mark.parametrize(
+    ("value", "compiled"),
+    [
+        ("x.view(256, 256) @ x.view(256, 256)", 1),
+        ("torch.nn.functional.linear(x.view(-1, 4), self.weight).relu()", 1),
+        ("torch.nn.functional.conv2d(x.view(1, 1, 256, 256), weight=x[:9].view(1, 1, 3, 3))", 1),
+        ("x.half().softmax(0)", 0),  # in fp32, so the kernel's assertion fails
+        ("torch.mv(x.view(256, 256), x[:256])", 0),  # in half on the device, so an error here would be false
+    ],
+)
+async def test_under_autocast_kernels_are_compiled_but_errors_are_left_to_the_device(prepare, value, compiled):
+    assert len(await prepare(NEEDS_HALF.format(source=f"with torch.autocast('cuda'): source = {value}"))) == compiled
 
 
 def test_an_archive_that_was_cut_short_is_not_handed_on(tmp_path, monkeypatch):
