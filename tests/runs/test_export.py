@@ -202,6 +202,7 @@ def test_mistakes_are_named(run, tmp_path, capsys):
         ([run, "--min-speedup", "nan"], 2, "--min-speedup"),
         ([run, "--min-own-speedup", -1], 2, "--min-own-speedup"),
         ([run, "--min-own-speedup", 0, "--format", "sft"], 2, "nothing to export"),
+        ([run, "--min", 99, "--format", "sft"], 2, "nothing to export"),
         ([run, "--min-speedup", 99, "--format", "sft"], 2, "nothing to export"),
         ([run, "--out", run / "run.json"], 1, "Cannot write"),
     ]:
