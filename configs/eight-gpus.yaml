@@ -7,6 +7,7 @@ env:
   group_size: 8
   batch_size: 32
   max_num_workers: 16
+  max_batches_offpolicy: 4 # Atropos runs no more rollouts than fill this many batches
   max_token_length: 8192
   thinking_mode: true
   curriculum: true
