@@ -1,4 +1,4 @@
-"""Verdicts a minute on a folder of solutions, beside KernelBench's evaluator where `kernelbench` is importable."""
+"""Verdicts a minute on folders of solutions, beside KernelBench's evaluator where `kernelbench` is importable."""
 
 import argparse
 import asyncio
@@ -18,18 +18,23 @@ from kernelbench_env.problems import DEFAULT_DATASET
 from kernelbench_env.scorers import open_scorer
 
 
-async def ours(solutions: list[Solution], settings: ScoringSettings) -> dict[str, Any]:
-    opened = time.monotonic()
+async def ours(workloads: dict[str, list[Solution]], settings: ScoringSettings) -> dict[str, dict[str, Any]]:
+    """One workload after another, in one scorer."""
+    opened, runs = time.monotonic(), {}
     async with open_scorer(settings) as scorer:
-        started = time.monotonic()
-        verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
-        return {
-            "device": scorer.device.model_dump(),
-            "startup_seconds": started - opened,
-            "seconds": time.monotonic() - started,
-            "metrics": scorer.metrics(),
-            "results": [verdict.model_dump(mode="json") for verdict in verdicts],
-        }
+        print(f"Start-up, with any precompiled header, not counted below: {time.monotonic() - opened:.1f} s")
+        for name, solutions in workloads.items():
+            started = time.monotonic()
+            verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
+            runs[name] = {
+                "device": scorer.device.model_dump(),
+                "seconds": time.monotonic() - started,
+                "metrics": scorer.metrics(),
+                "results": [verdict.model_dump(mode="json") for verdict in verdicts],
+            }
+        if reused := scorer.metrics()["verdicts_reused"]:
+            print(f"warning: The rates are too high. Solutions that repeat another, and cost nothing: {reused:g}")
+    return runs
 
 
 def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
@@ -41,7 +46,8 @@ def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
     for result in runs["ours"]["results"]:
         stages.update(result["stage_seconds"])
     print("Seconds a verdict:", ", ".join(f"{name} {total / len(solutions):.2f}" for name, total in stages.items()))
-    print(f"Start-up, with any precompiled header, not counted below: {runs['ours']['startup_seconds']:.1f} s")
+    correct = sum(result["status"] == "correct" for result in runs["ours"]["results"])
+    print(f"{correct} of {len(solutions)} are correct, over {len({each.problem.id for each in solutions})} problems")
     for name, run in runs.items():
         print(f"{name}: {run['seconds']:.1f} s, {60 * len(solutions) / run['seconds']:.1f} verdicts a minute")
     if "upstream" in runs:
@@ -53,14 +59,15 @@ def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
         print(f"Agreed on whether it is correct: {sum(agreed)} of the {len(agreed)} that upstream finished")
 
 
-def save(path: Path | None, solutions: list[Solution], runs: dict[str, Any]) -> None:
+def save(path: Path | None, workloads: dict[str, list[Solution]], runs: dict[str, dict[str, Any]]) -> None:
     if path:
-        path.write_text(json.dumps({"solutions": [each.name for each in solutions], **runs}, indent=1))
+        saved = {name: {"solutions": [each.name for each in workloads[name]], **runs[name]} for name in workloads}
+        path.write_text(json.dumps(saved, indent=1))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folders", metavar="FOLDER", nargs="+", type=Path, help="each is a workload")
     parser.add_argument("--dataset", default=DEFAULT_DATASET)
     parser.add_argument("--devices", default="cuda:0")
     parser.add_argument("--protocol", default="strict")
@@ -69,18 +76,21 @@ def main() -> None:
     parser.add_argument("--upstream-timeout", type=float, default=300, help="seconds for one evaluation")
     parser.add_argument("--json", type=Path, help="save every result here")
     arguments = parser.parse_args()
-    solutions = read_solutions(arguments.folder, arguments.dataset)
+    workloads = {str(folder): read_solutions(folder, arguments.dataset) for folder in arguments.folders}
     with tempfile.TemporaryDirectory() as empty:
         settings = ScoringSettings(
             devices=arguments.devices, protocol=arguments.protocol, cache_dir=arguments.cache_dir or Path(empty)
         )
-        runs = {"ours": asyncio.run(ours(solutions, settings))}
-    save(arguments.json, solutions, runs)  # upstream takes minutes, and may be interrupted
-    if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
-        jobs = [(each.problem.source, each.code) for each in solutions]
-        runs["upstream"] = upstream.evaluate(jobs, runs["ours"]["device"]["capability"], arguments.upstream_timeout)
-    save(arguments.json, solutions, runs)
-    show(solutions, runs)
+        runs = {name: {"ours": run} for name, run in asyncio.run(ours(workloads, settings)).items()}
+    save(arguments.json, workloads, runs)  # upstream takes minutes, and may be interrupted
+    for name, solutions in workloads.items():
+        if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
+            jobs = [(each.problem.source, each.code) for each in solutions]
+            capability = runs[name]["ours"]["device"]["capability"]
+            runs[name]["upstream"] = upstream.evaluate(jobs, capability, arguments.upstream_timeout)
+            save(arguments.json, workloads, runs)
+        print(f"\n{name}")
+        show(solutions, runs[name])
 
 
 if __name__ == "__main__":
