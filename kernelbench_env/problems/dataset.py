@@ -4,17 +4,18 @@ Asked for by level, a dataset must be sound, or figures would silently cover few
 its bad rows are skipped and counted.
 """
 
+import ast
 import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pydantic import BaseModel, Field, ValidationError
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems.files import NotAProblem, defined_names, require_names
+from kernelbench_env.problems.files import NotAProblem, defined_names, parsed, require_names
 from kernelbench_env.problems.tables import Row, rows_of
 from kernelbench_env.resources import checked_record
 
@@ -29,6 +30,8 @@ _NAME_COLUMNS = ("name", "extra_info.uuid", *_CLASS_COLUMNS)
 _ID_DIGITS = 12
 
 Levels = dict[int, dict[int, Problem]]
+OnParsed = Callable[[str, ast.Module], None]
+"""Is lent each row's source and tree. Parsing is most of a large run's start, and the trees are too big to keep."""
 
 
 class _Numbered(BaseModel):
@@ -61,14 +64,14 @@ def read_levels(dataset: str) -> Levels:
     return levels
 
 
-def read_corpus(dataset: str) -> dict[str, Problem]:
+def read_corpus(dataset: str, on_parsed: OnParsed | None = None) -> dict[str, Problem]:
     """By id, every row that is a problem."""
     problems: dict[str, Problem] = {}
     faults: Counter[str] = Counter()
     first_places: dict[str, str] = {}
     for row in _rows(dataset):
         try:
-            problem = _problem(row)
+            problem = _problem(row, on_parsed)
             if problems.setdefault(problem.id, problem) is not problem:
                 raise NotAProblem("it repeats an earlier row's code or id")
         except NotAProblem as fault:
@@ -106,13 +109,14 @@ def _rows(dataset: str) -> Iterator[Row]:
         yield row._replace(values=others if code is None else others | {"code": code})
 
 
-def _problem(row: Row) -> Problem:
+def _problem(row: Row, on_parsed: OnParsed | None) -> Problem:
     if row.damage:
         raise NotAProblem(f"it is {row.damage}")
     if not isinstance(code := row.values.get("code"), str):
         raise NotAProblem("it has no code")
     source = _plain(code)
-    defined = defined_names(source)
+    module = parsed(source)
+    defined = defined_names(module)
     if (entry := _text(row, _CLASS_COLUMNS) or "Model") != "Model":
         if entry not in defined:
             raise NotAProblem("it does not define its entry point")
@@ -121,6 +125,8 @@ def _problem(row: Row) -> Problem:
         source = f"{source.rstrip()}\n\n\nModel = {entry}\n"
         defined.add("Model")
     require_names(defined)
+    if on_parsed:
+        on_parsed(source, module)
     if "level" in row.values and "problem_id" in row.values:
         try:
             return _Numbered.model_validate(row.values | {"code": source}).problem()

@@ -6,12 +6,12 @@ toward calling two problems alike.
 """
 
 import ast
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from kernelbench_env.problem import Problem
+from kernelbench_env.problems.files import parsed
 
 # The share of two problems' operators that both have must be above this. Up to four operators, all must match.
 _ALIKE = 0.8
@@ -36,8 +36,9 @@ class Originals:
     """Problems to compare others with. A look-up visits only those that share one of its rarest operators."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        self._by_source = {problem.source: problem for problem in problems}
-        self._by_operators = {_operators(source): problem for source, problem in self._by_source.items()}
+        self.problems = list(problems)
+        self._by_source: dict[str, Problem | None] = {problem.source: problem for problem in self.problems}
+        self._by_operators = {_operators(parsed(problem.source)): problem for problem in self.problems}
         self._having: defaultdict[tuple[str, int], list[Operators]] = defaultdict(list)
         for operators in self._by_operators:
             for operator in operators:
@@ -45,9 +46,16 @@ class Originals:
 
     def of(self, problem: Problem) -> Problem | None:
         """One that the problem is, or nearly duplicates."""
-        if same := self._by_source.get(problem.source):
-            return same
-        ours = _operators(problem.source)
+        if problem.source in self._by_source:
+            return self._by_source[problem.source]
+        return self._nearest(_operators(parsed(problem.source)))
+
+    def compare_ahead(self, source: str, module: ast.Module) -> None:
+        """Saves `of` from parsing a source that its caller has just parsed."""
+        if source not in self._by_source:
+            self._by_source[source] = self._nearest(_operators(module))
+
+    def _nearest(self, ours: Operators) -> Problem | None:
         lists = sorted((self._having.get(operator, []) for operator in ours), key=len)
         # One that is alike lacks under a fifth of our operators, so it has at least one of any more than that.
         candidates = (theirs for having in lists[: round(len(ours) * (1 - _ALIKE)) + 1] for theirs in having)
@@ -56,9 +64,7 @@ class Originals:
         return self._by_operators[nearest] if nearest and shares[nearest] > _ALIKE else None
 
 
-def _operators(source: str) -> Operators:
-    with warnings.catch_warnings(action="ignore"):
-        module = ast.parse(source)
+def _operators(module: ast.Module) -> Operators:
     imported: dict[str, str] = {}
     attributes: set[str] = set()
     methods: set[str] = set()

@@ -55,7 +55,7 @@ def files_under(folder: Path, suffix: str) -> list[Path]:
 def check_source(source: str, origin: str) -> None:
     """Raises InputError unless the source is Python that defines what a problem needs."""
     try:
-        require_names(defined_names(source))
+        require_names(defined_names(parsed(source)))
     except NotAProblem as error:
         raise InputError(f"{origin} is not a problem: {error}{error.detail}.") from None
 
@@ -68,16 +68,23 @@ class NotAProblem(Exception):
         self.detail = detail
 
 
-def defined_names(source: str) -> set[str]:
+def parsed(source: str) -> ast.Module:
     if len(source) > MAX_SOURCE_CHARS:
         raise NotAProblem(f"it is longer than {MAX_SOURCE_CHARS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):  # such as invalid escapes in a docstring
-            return set(_top_level_names(ast.parse(source)))
+            return ast.parse(source)
     except SyntaxError as error:
         raise NotAProblem("it is not valid Python", f" ({error.msg}, line {error.lineno})") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise NotAProblem("it is not valid Python", f" ({str(error) or 'it is nested too deeply'})") from None
+
+
+def defined_names(module: ast.Module) -> set[str]:
+    try:
+        return set(_top_level_names(module))
+    except RecursionError:
+        raise NotAProblem("it is not valid Python", " (it is nested too deeply)") from None
 
 
 def require_names(defined: set[str]) -> None:

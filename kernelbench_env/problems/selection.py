@@ -10,9 +10,11 @@ from pathlib import Path
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems.dataset import DEFAULT_DATASET, Levels, read_corpus, read_levels
+from kernelbench_env.problems.dataset import DEFAULT_DATASET, Levels, OnParsed, read_corpus, read_levels
+from kernelbench_env.problems.duplicates import Originals
 from kernelbench_env.problems.files import check_source, problems_at, starter_problems
 from kernelbench_env.problems.generator import generated_problems
+from kernelbench_env.problems.split import Split, kept_apart
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,18 @@ def load_problems(problems: str, dataset: str = DEFAULT_DATASET) -> list[Problem
 
     The dataset is read only if the list has a level, one of its ids or `all` in it.
     """
-    levels, corpus = functools.cache(lambda: read_levels(dataset)), functools.cache(lambda: read_corpus(dataset))
+    return _load(problems, dataset)
+
+
+def load_apart(problems: str, dataset: str, held_out: list[Problem]) -> Split:
+    """Trains on what the list names, less the held-out problems and their near-duplicates."""
+    originals = Originals(held_out)
+    return kept_apart(_load(problems, dataset, originals.compare_ahead), originals)
+
+
+def _load(problems: str, dataset: str, on_parsed: OnParsed | None = None) -> list[Problem]:
+    levels = functools.cache(lambda: read_levels(dataset))
+    corpus = functools.cache(lambda: read_corpus(dataset, on_parsed))
     found: Found = {}
     excluded: Found = {}
     for term, excludes in _terms(problems):

@@ -48,12 +48,12 @@ def split_problems(problems: Sequence[Problem], eval_fraction: float) -> Split:
     )
 
 
-def kept_apart(problems: Sequence[Problem], held_out: Sequence[Problem]) -> Split:
+def kept_apart(problems: Sequence[Problem], held_out: Originals) -> Split:
     """Trains on those of `problems` that neither are held out nor nearly duplicate one that is."""
-    originals, taken = Originals(held_out), {problem.id for problem in held_out}
+    taken = {problem.id for problem in held_out.problems}
     train, dropped = [], []
     for problem in problems:
-        if original := originals.of(problem):
+        if original := held_out.of(problem):
             dropped.append(problem.id if problem.id == original.id else f"{problem.id} (like {original.id})")
         else:  # two datasets can number their problems alike, and records know a problem by its id
             train.append(problem.model_copy(update={"id": f"train/{problem.id}"}) if problem.id in taken else problem)
@@ -66,7 +66,7 @@ def kept_apart(problems: Sequence[Problem], held_out: Sequence[Problem]) -> Spli
             len(problems),
             ", ".join(dropped[:_DUPLICATES_SHOWN]),
         )
-    return Split(train, list(held_out))
+    return Split(train, held_out.problems)
 
 
 def shuffled(problems: Sequence[Problem], seed: int) -> list[Problem]:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kernelbench_env.config import ANY_CASE, ScoringSettings
 from kernelbench_env.errors import InputError
-from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS, Split, kept_apart, load_problems, split_problems
+from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS, Split, load_apart, load_problems, split_problems
 from kernelbench_env.resources import require_writable
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.settings.atropos import AtroposSettings
@@ -85,7 +85,7 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
         if self.eval_problems is None:
             return split_problems(load_problems(self.problems, self.dataset), self.eval_fraction)
         held_out = load_problems(self.eval_problems, self.eval_dataset or self.dataset)
-        return kept_apart(load_problems(self.problems, self.dataset) if training else [], held_out)
+        return load_apart(self.problems, self.dataset, held_out) if training else Split([], held_out)
 
     @field_validator("top_k")
     @classmethod

@@ -1,3 +1,4 @@
+import ast
 import json
 import runpy
 
@@ -6,8 +7,9 @@ import pytest
 from kernelbench_env.errors import InputError
 from kernelbench_env.integrations.grader import open_grader
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems import kept_apart, load_problem, load_problems
+from kernelbench_env.problems import load_apart, load_problem, load_problems
 from kernelbench_env.problems.duplicates import Originals
+from kernelbench_env.problems.split import kept_apart
 from kernelbench_env.rollout import run
 from kernelbench_env.runs.export import Completer
 from tests.support.commands import ROOT, records
@@ -38,7 +40,7 @@ def test_renamed_resized_and_reformatted_copies_are_all_dropped(caplog):
     held_out, unrelated = STARTER + load_problems("generated/0-99:4-5"), load_problems("generated/100-299:4")
     copies = [Problem(id=f"copy {p.id}", name="copy", source=disguised(p.source, 1)) for p in held_out]
     assert not {copy.source for copy in copies} & {problem.source for problem in held_out}
-    train = kept_apart(copies + unrelated, held_out).train
+    train = kept_apart(copies + unrelated, Originals(held_out)).train
     assert set(train) <= set(unrelated)
     assert len(train) > 0.98 * len(unrelated)
     assert f"Dropped {len(copies) + len(unrelated) - len(train)} of {len(copies) + len(unrelated)}" in caplog.text
@@ -71,9 +73,22 @@ def test_problems_are_alike_by_their_operators(original, other, alike):
 
 def test_a_training_problem_never_has_a_held_out_ones_id():
     namesake = load_problem("starter/gelu").model_copy(update={"id": RELU.id})
-    assert [problem.id for problem in kept_apart([RELU, namesake], [RELU]).train] == ["train/starter/relu"]
+    assert [problem.id for problem in kept_apart([RELU, namesake], Originals([RELU])).train] == ["train/starter/relu"]
     with pytest.raises(InputError, match="Nothing is left to train on"):
-        kept_apart([RELU], [RELU])
+        kept_apart([RELU], Originals([RELU]))
+
+
+def test_a_corpus_is_kept_apart_with_one_parse_of_each_row(tmp_path, monkeypatch):
+    gelu, renamed = load_problem("starter/gelu").source, disguised(RELU.source, 1).replace("Model", "Net")
+    rows = [{"code": code} for code in (RELU.source + "\n", disguised(RELU.source, 0), gelu)]
+    rows.append({"code": renamed, "entry_point": "Net"})
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    seen, parse = [], ast.parse
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", lambda source: seen.append(source) or parse(source))
+        train, held_out = load_apart("all", str(tmp_path / "rows.jsonl"), [RELU])
+    assert ([problem.source for problem in train], held_out) == ([gelu], [RELU])
+    assert seen == [RELU.source, *(row["code"] for row in rows)]
 
 
 @pytest.fixture
