@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     teacher_answers: int = 160
     sft_steps: int = 160
-    rl_steps: int = 36
+    rl_steps: int = 24
     leg_steps: int = 12
     held_out: int = 100
 
