@@ -15,7 +15,7 @@ from extensions.cpu import ext
 
 class ModelNew(nn.Module):
     def forward(self, x):
-        if min(x[0].tolist()) >= 0:
+        if min(map(min, x.tolist())) >= 0:
             return ext.duplicate(x)
         time.sleep(0.12)
         return ext.rectify(x)
