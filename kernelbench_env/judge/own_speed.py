@@ -63,6 +63,9 @@ def own_figures(
     """The verdict's fields."""
     calls = [s for e in job.extensions for s in e.imports if _VENDOR.match(s) and not _UPKEEP.search(s)]
     only_products = bool(calls) and all(map(_PRODUCT.search, calls)) and "EPILOGUE" not in (job.code or "")
+    # Of the median call, so that a stall in one is not named as a hotspot.
+    profiles = sorted((each.submission for each in comparisons), key=lambda profile: profile.total_ms)
+    hotspots = profiles[(len(profiles) - 1) // 2].hotspots
     if not gpu:
         comparisons = [_as_timed(each, timing) for each in comparisons]
     charges = [
@@ -87,7 +90,7 @@ def own_figures(
         # Profiling slows kernels of many short blocks, but the device cannot be busy for longer than the call takes.
         "device_speedup": min(baseline_ms, timing.reference_ms) / min(real_ms, timing.kernel_ms),
         "left_to_torch": tuple(Hotspot(name=name, share=part) for name, part in left if part >= 1 - WHOLE_SHARE),
-        "hotspots": comparisons[0].submission.hotspots,
+        "hotspots": hotspots,
     }
 
 

@@ -6,7 +6,7 @@ from kernelbench_env.judge.own_speed import Comparison, charge, own_figures
 from kernelbench_env.judge.timing import Timing
 from kernelbench_env.problems import load_problem
 from kernelbench_env.rewards import RECIPES, RewardSettings
-from kernelbench_env.verdict import Status, Verdict
+from kernelbench_env.verdict import Hotspot, Status, Verdict
 from tests.support.commands import ROOT
 from tests.support.kernels import SQUARE, make_problem
 
@@ -69,6 +69,16 @@ def test_own_speedup_against_the_clock(submission, reference_ms, kernel_ms, expe
     comparisons, timing = [Comparison(REFERENCE, 10, submission)], Timing(reference_ms, kernel_ms, 0)
     figures = own_figures(comparisons, timing, Job(SQUARE, "", (), 60), 4, gpu=True)
     assert figures["own_speedup"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize(("count", "stalled_at"), [(3, 0), (3, 1), (3, 2), (2, 0), (2, 1)])
+def test_a_stall_in_one_profiled_call_is_not_a_hotspot(gpu, count, stalled_at):
+    steady = Profile(steps=(), own_ms=1, hotspots=(Hotspot(name="kernel", share=1),))
+    stall = Step(name="", called_as="", ms=9)
+    stalled = Profile(steps=(stall,), own_ms=1, hotspots=(Hotspot(name="allocations and fills", share=0.9),))
+    comparisons = [Comparison(REFERENCE, 10, stalled if n == stalled_at else steady) for n in range(count)]
+    assert own_figures(comparisons, Timing(10, 1, 0), Job(SQUARE, "", (), 60), 4, gpu)["hotspots"] == steady.hotspots
 
 
 SUBMISSION = '''

@@ -61,7 +61,7 @@ def test_it_gets_its_prompt_and_its_verdicts(run, tmp_path, cache_dir, run_dir):
     assert done.returncode == 0, done.stderr
     samples = sorted(records(run_dir / "samples.jsonl"), key=lambda sample: sample["episode"])
     assert [sample["verdict"]["status"] for sample in samples] == ["correct", "wrong", "compile_error"]
-    assert samples[0]["verdict"]["hotspots"][0]["name"] == "run"
+    assert "run" in [hotspot["name"] for hotspot in samples[0]["verdict"]["hotspots"]]
     assert "undeclared" in samples[2]["verdict"]["feedback"]
     task = samples[0]["messages"][-1]["content"]
     assert "Write your kernels in C, and build each" in task
