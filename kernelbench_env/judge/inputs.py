@@ -5,6 +5,7 @@ mask) is left alone, so every distribution keeps the problem's structure and dty
 """
 
 import contextlib
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,8 @@ SAME_START = 16  # elements with which every signed draw begins, so that a cache
 SPIKES = 512
 # Times the number of elements. The rest must vanish beside them, or adding it up in blocks would round with a bias.
 SPIKE_HEIGHT = 128.0
+# Every input has a spike on its last element. At like heights a difference would cancel them, and hide a dropped tail.
+LAST_HEIGHTS = (1, 2, 3, 4)
 MOST_IN_HALF = 2.0**6  # the sum of their squares must stay in its range
 # At this scale a norm's epsilon is about a percent of the variance. Below zero, a maximum that starts from 0 is wrong.
 FAINT_SCALE = -(2.0**-5)
@@ -83,6 +86,7 @@ class _Redrawn(TorchFunctionMode):
         super().__init__()
         self._distribution, self._device = distribution, device
         self._random = random.Random(random.getrandbits(64))
+        self._last_heights = itertools.cycle(self._random.sample(LAST_HEIGHTS, len(LAST_HEIGHTS)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._device.seed_torch(self._random.getrandbits(62))
@@ -123,6 +127,8 @@ class _Redrawn(TorchFunctionMode):
         places = sorted({at % count for at in near_the_ends} | {choose(count) for _ in range(SPIKES)})
         places = [at for at in places if at]  # a stable variance may take the first element as its pivot
         height = count * SPIKE_HEIGHT
+        last = height * next(self._last_heights)
         if torch.float16 in (flat.dtype, self._device.dtype):
-            height = min(height, MOST_IN_HALF)
+            height, last = min(height, MOST_IN_HALF), min(last, 2 * MOST_IN_HALF)
         flat[torch.tensor(places, device=flat.device)] = flat.new_empty(len(places)).uniform_(height, 2 * height)
+        flat[-1] = last

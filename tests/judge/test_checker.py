@@ -5,9 +5,9 @@ import weakref
 import pytest
 import torch
 
-from kernelbench_env.judge.checker import Checker
+from kernelbench_env.judge.checker import FP32_FLOOR, Checker
 from kernelbench_env.judge.reference import Reference
-from kernelbench_env.protocols import NATIVE, PROTOCOLS, SHIFTED, SIGNED
+from kernelbench_env.protocols import NATIVE, PROTOCOLS, SHIFTED, SIGNED, SPIKED
 from tests.support.kernels import make_problem
 
 
@@ -21,6 +21,21 @@ def test_every_distribution_keeps_structure_and_dtypes(make_device, distribution
     assert (labels.dtype, mask.dtype, scalar) == (torch.int64, torch.bool, 2.5)
     assert set(labels.tolist()) == {0, 1, 2}
     assert bool((upper < 0).any()) == (distribution != NATIVE)
+
+
+@pytest.mark.parametrize("other", [1, 2])
+def test_the_last_element_counts_in_a_difference_of_two_inputs(make_device, other):
+    problem = make_problem("return a", ", ".join(["torch.rand(1 << 16)"] * 3), arguments="a, b, c")
+    reference = Reference(problem, make_device())
+    for seed in range(50):
+        drawn = reference.draw(SPIKED, seed)
+        terms = (drawn[0] - drawn[other]).double().square()
+        assert terms[-1] > 2 * FP32_FLOOR * terms.sum()
+
+
+def test_a_spike_can_be_squared_in_half_precision(make_device):
+    reference = Reference(make_problem("return x", "torch.rand(1 << 16)"), make_device(precision="fp16"))
+    assert all(reference.draw(SPIKED, seed)[0].square().isfinite().all() for seed in range(20))
 
 
 def test_half_precision_narrows_floats_only(make_device):
