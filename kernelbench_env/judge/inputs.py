@@ -126,9 +126,8 @@ class _Redrawn(TorchFunctionMode):
         near_the_ends = [at for bits in range(count.bit_length()) for at in (choose(1 << bits), ~choose(1 << bits))]
         places = sorted({at % count for at in near_the_ends} | {choose(count) for _ in range(SPIKES)})
         places = [at for at in places if at]  # a stable variance may take the first element as its pivot
-        height = count * SPIKE_HEIGHT
-        last = height * next(self._last_heights)
-        if torch.float16 in (flat.dtype, self._device.dtype):
-            height, last = min(height, MOST_IN_HALF), min(last, 2 * MOST_IN_HALF)
+        in_half = torch.float16 in (flat.dtype, self._device.dtype)
+        height = min(count * SPIKE_HEIGHT, MOST_IN_HALF) if in_half else count * SPIKE_HEIGHT
         flat[torch.tensor(places, device=flat.device)] = flat.new_empty(len(places)).uniform_(height, 2 * height)
-        flat[-1] = last
+        if not in_half:  # which has no room for a taller one's square
+            flat[-1] = height * next(self._last_heights)

@@ -38,6 +38,12 @@ def test_a_spike_can_be_squared_in_half_precision(make_device):
     assert all(reference.draw(SPIKED, seed)[0].square().isfinite().all() for seed in range(20))
 
 
+def test_inputs_in_half_precision_do_not_all_end_alike(make_device):
+    problem = make_problem("return a", "torch.rand(1 << 16), torch.rand(1 << 16)", arguments="a, b")
+    reference = Reference(problem, make_device(precision="fp16"))
+    assert any(a[-1] != b[-1] for a, b in (reference.draw(SPIKED, seed) for seed in range(5)))
+
+
 def test_half_precision_narrows_floats_only(make_device):
     problem = make_problem("return x", "torch.rand(4), torch.randint(0, 3, (4,))", arguments="x, labels")
     drawn = Reference(problem, make_device(precision="bf16")).draw(SIGNED, 1)
