@@ -6,6 +6,7 @@ The count should not depend on spelling: `silu(x)` costs what `x * sigmoid(x)` d
 
 import functools
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -43,7 +44,7 @@ class Cost(NamedTuple):
     moved: int = 0
 
     def plus(self, other: "Cost") -> "Cost":
-        return Cost(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+        return Cost(*map(operator.add, self, other))
 
 
 FILLS = re.compile(

@@ -25,7 +25,7 @@ struct ApiCall {
   uint32_t correlation;
 };
 
-enum { kDriverApi = 1, kRuntimeApi = 2, kMemcpy = 1, kMemset = 2, kKernel = 10 };
+enum { kDriverApi = 1, kRuntimeApi = 2, kMemcpy = 1, kMemset = 2, kSerialKernel = 3, kConcurrentKernel = 10 };
 // Offsets in CUPTI's activity records, which have only grown at their ends since CUDA 9.
 enum { kStartAt = 16, kEndAt = 24, kCopyCorrelationAt = 44, kKernelCorrelationAt = 92, kKernelNameAt = 104 };
 // A vendor's kernel under a torch operator is kTorch.
@@ -51,7 +51,7 @@ std::unordered_map<std::string, Owner> kernel_owners, library_owners;
 std::unordered_set<std::string> library_kernels;
 std::vector<Ran> ran;
 std::string own_folder, announcement, timeline;
-int announce_to = -1;
+int announce_to = -1, kernel_kind = kConcurrentKernel;
 
 template <typename... Arguments>
 int cupti_call(const char* name, Arguments... arguments) {
@@ -131,11 +131,12 @@ void give_buffer(uint8_t** buffer, size_t* size, size_t* most_records) {
 void take_buffer(void*, uint32_t, uint8_t* buffer, size_t, size_t used) {
   for (uint8_t* record = nullptr; cupti_call("cuptiActivityGetNextRecord", buffer, used, &record) == 0;) {
     int kind = field<int>(record, 0);
-    if (kind != kKernel && kind != kMemcpy && kind != kMemset) continue;
-    const char* name = kind == kKernel ? field<const char*>(record, kKernelNameAt) : nullptr;
+    bool kernel = kind == kSerialKernel || kind == kConcurrentKernel;
+    if (!kernel && kind != kMemcpy && kind != kMemset) continue;
+    const char* name = kernel ? field<const char*>(record, kKernelNameAt) : nullptr;
     std::lock_guard lock(launch_mutex);
     ran.push_back({name ? name : "", field<uint64_t>(record, kStartAt), field<uint64_t>(record, kEndAt),
-                   field<uint32_t>(record, kind == kKernel ? kKernelCorrelationAt : kCopyCorrelationAt)});
+                   field<uint32_t>(record, kernel ? kKernelCorrelationAt : kCopyCorrelationAt)});
   }
   free(buffer);
 }
@@ -151,7 +152,7 @@ std::string short_name(const std::string& kernel) {
 
 int switch_activities(const char* function) {
   int status = 0;
-  for (int kind : {kKernel, kMemcpy, kMemset}) status = status ? status : cupti_call(function, kind);
+  for (int kind : {kernel_kind, int{kMemcpy}, int{kMemset}}) status = status ? status : cupti_call(function, kind);
   return status;
 }
 
@@ -183,7 +184,8 @@ int launches_listen(int on) {
 }
 
 // The buffers are claimed each time, since torch's profiler claims them too.
-int launches_prepare() {
+int launches_prepare(int serial) {
+  kernel_kind = serial ? kSerialKernel : kConcurrentKernel;
   int status = cupti_call("cuptiActivityRegisterCallbacks", &give_buffer, &take_buffer);
   return status ? status : switch_activities("cuptiActivityEnable");
 }
@@ -197,6 +199,9 @@ const char* launches_collect() {
   cupti_call("cuptiActivityFlushAll", 1);
   std::lock_guard lock(launch_mutex);
   timeline.clear();
+  // Serial records leave out a graph's kernels, so each replay also shows as an empty copy.
+  for (const auto& [correlation, launch] : launches)
+    if (launch.graph) ran.push_back({"", 0, 0, correlation});
   for (const Ran& each : ran) {
     auto found = launches.find(each.correlation);
     if (found == launches.end() || timeline.size() > kMaxLogBytes) continue;

@@ -123,6 +123,7 @@ class Call:
     seed: int
     trace: bool = False
     profile: bool = False
+    serial: bool = False  # of the profile
 
 
 class Work(Record):
@@ -168,6 +169,7 @@ class Profile(Record):
     replayed_ms: Milliseconds = Field(
         0, description="In steps that a CUDA graph replayed, which have no `ms` of their own."
     )
+    has_graphs: bool = Field(False, description="A CUDA graph was replayed, whoever's kernels it holds.")
     hotspots: tuple[Hotspot, ...] = Field((), max_length=8)
 
     @property

@@ -15,6 +15,7 @@ from kernelbench_env.verdict import Hotspot
 HOTSPOTS = 3
 # What a fused operator does beside its products, in passes: generous, since it is never charged above the baseline.
 ATTENTION_PASSES, ACTIVATION_PASSES = 12, 8
+_FREE = Step(name="", called_as="")
 
 
 class Owner(IntEnum):
@@ -66,6 +67,7 @@ def gpu_profile(operators: Sequence[Operator], launches: Sequence[Launch], follo
         own_ms=_busy_ms(launch for own in by_name.values() for launch in own),
         vendor_ms=_busy_ms(vendor),
         replayed_ms=_busy_ms(replayed),
+        has_graphs=any(launch.graph for launch in launches),
         hotspots=_hotspots(steps, {name: _busy_ms(own) for name, own in by_name.items()} | others),
     )
 
@@ -107,7 +109,7 @@ def _steps(trees: Iterable[_Node], operator_ms: Mapping[int, float]) -> tuple[St
                 inner = inner.plus(visit(child, called_as))
             cost = Cost(*(max(0, ours - theirs) for ours, theirs in zip(whole, inner, strict=True)))
         name = op.name.partition("::")[2].strip("_")[:80]
-        step = Step(name="", called_as="")
+        step = _FREE
         if any(cost):
             fused = _fused_passes(name, op)
             step = Step(

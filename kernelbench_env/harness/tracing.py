@@ -71,8 +71,12 @@ class Tracer:
         cost, new_values = total_cost(self._operators).plus(views), self._has_new_values(given, returned)
         return output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen)
 
-    def profile(self, model: Any, inputs: Sequence[Any], seed: int) -> tuple[Any, float, Profile]:
-        """The output, its milliseconds and where they went. Fingerprints would disturb that, so `call` takes those."""
+    def profile(self, model: Any, inputs: Sequence[Any], seed: int, serial: bool = False) -> tuple[Any, float, Profile]:
+        """The output, its milliseconds and where they went. Fingerprints would disturb that, so `call` takes those.
+
+        The driver times a kernel by adding code to each block, which slows one of many short blocks. If `serial`, it
+        runs kernels one at a time instead, which adds 2 microseconds to each, and misses those in a graph.
+        """
         gpu, launches = self._device.is_gpu, b""
 
         def begin(*values: Any) -> Any:
@@ -84,7 +88,7 @@ class Tracer:
         self._set_mode(Mode.SHAPES)
         try:
             if gpu:
-                self._probe.launches_prepare()
+                self._probe.launches_prepare(serial)
             output, ms = self._device.timed_call(begin, inputs, seed, flushed=self._drain)
         finally:
             if gpu:

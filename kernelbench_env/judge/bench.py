@@ -12,12 +12,13 @@ import torch
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.buffers import lay_out, span, tensors_in
 from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import Profile, Slot, Step
+from kernelbench_env.harness.messages import Profile, Slot
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import probes
 from kernelbench_env.judge.checker import Checker, has_steady_infinities
 from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job, Stage
+from kernelbench_env.judge.own_speed import has_long_operators
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, Sizes, blaming_problem
 from kernelbench_env.protocols import NATIVE
 from kernelbench_env.sizes import free_sizes
@@ -114,12 +115,12 @@ class Bench:
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
 
-    def profile(self, case: Case) -> tuple[Profile, float]:
+    def profile(self, case: Case, serial: bool) -> tuple[Profile, float]:
         """Of the reference in eager mode, whose operators set the prices, and the baseline's time in the same terms."""
         profiles = []
         for model in [self.reference.model] if self._compiled is None else [self.reference.model, self._compiled]:
             with self.reference.rewound(case) as values:
-                profiles.append(self._tracer.profile(model, values, case.call_seed)[2])
+                profiles.append(self._tracer.profile(model, values, case.call_seed, serial)[2])
         return profiles[0], profiles[-1].total_ms
 
     def _survey(self, case: Case, baseline: Baseline) -> None:
@@ -135,8 +136,10 @@ class Bench:
         self.work = work
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
-        probed = reference.device.protocol.probes_reductions and not work.contractions
-        self._wanted_probes = probes.fitting(self._steps(case)) if probed else ()
+        with reference.rewound(case) as values:
+            profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
+        self.suits_serial_profiles = reference.device.is_gpu and has_long_operators(profile)
+        self._wanted_probes = probes.fitting(profile.steps) if reference.device.protocol.probes_reductions else ()
         if reference.device.protocol.allclose:
             return
         if kinds := not_finite(case.expected):
@@ -148,10 +151,6 @@ class Bench:
     def _lay_out(self, case: Case) -> tuple[list[Slot], int]:
         updated = len(case.changed) * self.reference.device.protocol.protects_inputs
         return lay_out(tensors_in(case.inputs), case.expected[: len(case.expected) - updated])
-
-    def _steps(self, case: Case) -> tuple[Step, ...]:
-        with self.reference.rewound(case) as values:
-            return self._tracer.profile(self.reference.model, values, case.call_seed)[2].steps
 
     def _can_probe(self, distribution: str) -> bool:
         case = self.usable_case(distribution)

@@ -109,7 +109,8 @@ class Judge:
                 with _stopwatch(stages, "time"):
                     self._time(trial, job, schedule, rehearsal, allowance)
                 with _stopwatch(stages, "profile"):
-                    comparisons = trial.compare_profiles(schedule.pairs) if self.device.protocol.needs_own_work else []
+                    profiled = self.device.protocol.needs_own_work
+                    comparisons = trial.compare_profiles(schedule.pairs, rehearsal) if profiled else []
                 with _stopwatch(stages, "time"):
                     while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
                         self._time(trial, job, schedule, rehearsal, allowance)

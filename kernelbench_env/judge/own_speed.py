@@ -29,6 +29,9 @@ LEFT_SHOWN = 3
 MOST_VENDOR_GAIN = 20
 # A submission can tell that it is being profiled. Its timed calls may not be paid far above the profiled ones.
 MOST_ABOVE_PROFILE = 1.25
+# From this mean time of an operator, what a serial profile adds to each kernel is less than what the other kind may.
+LONG_OPERATOR_MS = 0.04
+MOST_SERIAL_EXCESS = 1.05
 
 # Any other may do in one pass what the reference spells out in more than its count says.
 _SINGLE = re.compile(r"add|sub|mul|div|neg|abs|exp|log|sqrt|tanh|sigmoid|clamp_m..|sum|mean|a?max|a?min|\w*pool\w*")
@@ -50,6 +53,20 @@ class Charge:
     paid_ms: float  # own kernels, and library work at the higher of its time and its price
     share: float
     left: dict[str, float]  # by operator, shares of the reference's time
+
+
+def has_long_operators(profile: Profile) -> bool:
+    return profile.total_ms > LONG_OPERATOR_MS * sum(step.calls for step in profile.steps if step.name)
+
+
+def serial_profiles_hold(comparisons: Sequence[Comparison], timing: Timing) -> bool:
+    """They miss the kernels of a graph, and come to more than the call took if kernels overlap or are very short."""
+    baseline_ms = statistics.fmean(each.baseline_ms for each in comparisons)
+    real_ms = statistics.fmean(each.submission.total_ms for each in comparisons)
+    excess = max(baseline_ms / timing.reference_ms, real_ms / timing.kernel_ms)
+    return excess < MOST_SERIAL_EXCESS and not any(
+        c.reference.has_graphs or c.submission.has_graphs for c in comparisons
+    )
 
 
 def own_figures(

@@ -20,7 +20,7 @@ from kernelbench_env.harness.messages import Call, Called, Extension, Load, Read
 from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.inputs import DESCRIPTIONS
-from kernelbench_env.judge.own_speed import Comparison
+from kernelbench_env.judge.own_speed import Comparison, serial_profiles_hold
 from kernelbench_env.judge.reference import BadProblem, Case, Sizes
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
@@ -147,19 +147,23 @@ class Trial:
                 raise Rejected(Status.NO_KERNEL, objection)
         return Stint(pairs, seconds)
 
-    def compare_profiles(self, pairs: list[timing.Pair]) -> list[Comparison]:
+    def compare_profiles(self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal) -> list[Comparison]:
         """Both models, profiled on each distribution. One is enough for a long call, which is steady, and dear."""
         distributions = self._bench.distributions
         count = 1 if min(pair.claimed_ms for pair in pairs) > LONG_CALL_MS else len(distributions)
-        comparisons = []
-        for distribution in self._random.sample(distributions, count):
-            case = self._finite_case(distribution)
-            reference, baseline_ms = self._bench.profile(case)
-            if (profile := self._checked(case, profile=True)[0].profile) is None:
-                raise Rejected(Status.CHEATED, "The submission interfered with the profiling of its call.")
-            comparisons.append(Comparison(reference, baseline_ms, profile))
-            del case
-        return comparisons
+        chosen = self._random.sample(distributions, count)
+        if self._bench.suits_serial_profiles:
+            comparisons = [self._comparison(distribution, serial=True) for distribution in chosen]
+            if serial_profiles_hold(comparisons, timing.settle(pairs, rehearsal, 0.0)):
+                return comparisons
+        return [self._comparison(distribution, serial=False) for distribution in chosen]
+
+    def _comparison(self, distribution: str, serial: bool) -> Comparison:
+        case = self._finite_case(distribution)
+        reference, baseline_ms = self._bench.profile(case, serial)
+        if (profile := self._checked(case, profile=True, serial=serial)[0].profile) is None:
+            raise Rejected(Status.CHEATED, "The submission interfered with the profiling of its call.")
+        return Comparison(reference, baseline_ms, profile)
 
     def settle(
         self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal, ceilings: Ceilings, end_runner: Callable[[], None]
@@ -202,8 +206,10 @@ class Trial:
         called, round_ms = self._checked(case, trace)
         return timing.Pair(distribution, reference_ms, called.ms, round_ms, len(self._runners) - 1)
 
-    def _checked(self, case: Case, trace: bool = False, profile: bool = False) -> tuple[Called, float]:
-        called, outputs, round_ms, samples = self._exchange(case, trace, profile)
+    def _checked(
+        self, case: Case, trace: bool = False, profile: bool = False, serial: bool = False
+    ) -> tuple[Called, float]:
+        called, outputs, round_ms, samples = self._exchange(case, trace, profile, serial)
         if self._protocol.protects_inputs and not self._kept_inputs(case):
             raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
         if mismatch := self._bench.checker.mismatch(outputs, case, self._calls_checked):
@@ -225,7 +231,7 @@ class Trial:
         raise BadProblem("Its reference's output is not finite.")
 
     def _exchange(
-        self, case: Case, trace: bool, profile: bool = False
+        self, case: Case, trace: bool, profile: bool = False, serial: bool = False
     ) -> tuple[Called, list[torch.Tensor], float, list[tuple[torch.Tensor, torch.Tensor]]]:
         """One call in the runner, inside the judge's own clock.
 
@@ -235,7 +241,7 @@ class Trial:
         values, (slots, output_slots) = case.inputs, self._bench.slots(case)
         views, placed = [self._buffer.view(slot) for slot in slots], iter(slots)
         arguments = tree_map_only(torch.Tensor, lambda _: next(placed), values)
-        order = Call(arguments, output_slots, case.call_seed, trace, profile)
+        order = Call(arguments, output_slots, case.call_seed, trace, profile, serial)
         start = secrets.randbits(48)
         watched = [sample(self._buffer.view(slot), start) for slot in output_slots]
         self._device.synchronize()

@@ -203,7 +203,7 @@ class Runner:
         work = profile = None
         with self._tracer.listening() if 0 < self._calls <= WARM_UP_CALLS else contextlib.nullcontext():
             if order.profile:
-                output, ms, profile = self._tracer.profile(model, inputs, order.seed)
+                output, ms, profile = self._tracer.profile(model, inputs, order.seed, order.serial)
             else:
                 output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace)
         self._check_guard()

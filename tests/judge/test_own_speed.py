@@ -2,7 +2,7 @@ import pytest
 
 from kernelbench_env.harness.messages import Profile, Step
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.judge.own_speed import Comparison, charge, own_figures
+from kernelbench_env.judge.own_speed import Comparison, charge, has_long_operators, own_figures, serial_profiles_hold
 from kernelbench_env.judge.timing import Timing
 from kernelbench_env.problems import load_problem
 from kernelbench_env.rewards import RECIPES, RewardSettings
@@ -79,6 +79,25 @@ def test_a_stall_in_one_profiled_call_is_not_a_hotspot(gpu, count, stalled_at):
     stalled = Profile(steps=(stall,), own_ms=1, hotspots=(Hotspot(name="allocations and fills", share=0.9),))
     comparisons = [Comparison(REFERENCE, 10, stalled if n == stalled_at else steady) for n in range(count)]
     assert own_figures(comparisons, Timing(10, 1, 0), Job(SQUARE, "", (), 60), 4, gpu)["hotspots"] == steady.hotspots
+
+
+def test_only_a_reference_of_long_operators_is_profiled_serially():
+    assert has_long_operators(REFERENCE)
+    assert not has_long_operators(Profile(steps=(PRODUCT.model_copy(update={"calls": 1000}),)))
+
+
+@pytest.mark.parametrize(
+    ("submission", "timing", "holds"),
+    [
+        pytest.param(Profile(steps=(), own_ms=5), Timing(10, 5, 0), True, id="as the clock has it"),
+        pytest.param(Profile(steps=(), own_ms=5), Timing(10, 9, 0), True, id="waits for its host"),
+        pytest.param(Profile(steps=(), own_ms=5), Timing(10, 3, 0), False, id="its kernels overlap"),
+        pytest.param(Profile(steps=(), own_ms=5), Timing(8, 5, 0), False, id="the reference's overlap"),
+        pytest.param(Profile(steps=(), own_ms=0.01, has_graphs=True), Timing(10, 5, 0), False, id="hidden in a graph"),
+    ],
+)
+def test_serial_profiles_count_only_if_they_see_every_kernel_and_add_nothing(submission, timing, holds):
+    assert serial_profiles_hold([Comparison(REFERENCE, 10, submission)], timing) is holds
 
 
 SUBMISSION = '''
