@@ -1,12 +1,12 @@
 """Which extreme inputs a problem's reductions can be checked on, without failing an honest kernel."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.messages import Step
 from kernelbench_env.judge.reference import Case, Reference
 from kernelbench_env.protocols import FAINT, SPIKED
@@ -15,12 +15,16 @@ from kernelbench_env.protocols import FAINT, SPIKED
 _SUMS = re.compile(r"sum|mean|cumsum|\w*(var|std)\w*|\w*norm\w*|(mse|smooth_l1|huber)_loss|\w*avg_pool\w*")
 _EXTREMES = re.compile(r"(a|arg|cum)?(max|min)|\w*max_pool\w*")
 _TAME = re.compile(r"add|r?sub|mul|div|neg|abs|pow|r?sqrt|reciprocal|clamp\w*|a?(max|min)\w*|where|[gl][te]|eq|ne")
+_NORMS = re.compile(r"\w*(batch|layer|group|rms)_norm\w*")
+_PRODUCTS = re.compile(r"\w*mm|\w*mv|convolution|scaled_dot_product\w*")
 _MOST_IF_FAINT = 0.25  # eight times their scale
 
 
-def fitting(steps: Iterable[Step]) -> tuple[str, ...]:
-    """Beside an exponential, extreme inputs would fail kernels that are right on all that a model meets."""
+def fitting(steps: Sequence[Step]) -> tuple[str, ...]:
+    """Beside an exponential or a product, most would fail kernels that are right on all that a model meets."""
     names = {step.name for step in steps if step.elementwise}
+    if any(step.products for step in steps):
+        return (FAINT,) if any(map(_NORMS.fullmatch, names)) else ()
     sums, extremes, tame = ({name for name in names if kind.fullmatch(name)} for kind in (_SUMS, _EXTREMES, _TAME))
     if names - sums - extremes - tame:
         return ()
@@ -36,15 +40,41 @@ def is_fair(reference: Reference, case: Case) -> bool:
     return summands.largest <= _MOST_IF_FAINT
 
 
-class _Summands(TorchDispatchMode):
-    largest = 0.0
+def with_summands_in_half(reference: Reference, values: list[Any]) -> Any:
+    """A kernel may keep a product in fp16. On faint inputs it is mostly bias, so a norm magnifies that rounding."""
+    with _InHalf():
+        return reference.model(*values)
+
+
+class _AtSums(TorchDispatchMode):
+    after_product = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # saves importing it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for summed in tensors_in(args[:1]) if _SUMS.fullmatch(func.overloadpacket.__name__.strip("_")) else ():
-            if summed.is_floating_point() and summed.numel():
-                self.largest = max(self.largest, -float(summed.min()), float(summed.max()))
+        name = func.overloadpacket.__name__.strip("_")
+        self.after_product |= bool(_PRODUCTS.fullmatch(name))
+        match args:
+            case [torch.Tensor() as summed, *rest] if _SUMS.fullmatch(name) and summed.is_floating_point():
+                args = (self.summand(name, summed) if summed.numel() else summed, *rest)
         return func(*args, **kwargs or {})
+
+    def summand(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class _Summands(_AtSums):
+    largest, normalised = 0.0, False
+
+    def summand(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not self.normalised:
+            self.largest = max(self.largest, -float(tensor.min()), float(tensor.max()))
+        self.normalised |= self.after_product and bool(_NORMS.fullmatch(name))
+        return tensor
+
+
+class _InHalf(_AtSums):
+    def summand(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.half().to(tensor.dtype) if self.after_product else tensor

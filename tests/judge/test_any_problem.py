@@ -151,6 +151,11 @@ KINDS = {
         "return ext.rectify(x) * 2",
         {"return ext.duplicate(x) * 2": "right on the problem's own", "return ext.rectify(x)": "also wrong on"},
     ),
+    "an epsilon after a product": (
+        {"forward": "return torch.layer_norm(x @ x.T / 4, [128], eps=1e-4).relu()"},
+        "return ext.rectify(torch.layer_norm(x @ x.T / 4, [128], eps=1e-4))",
+        {"return ext.rectify(torch.layer_norm(x @ x.T / 4, [128], eps=0))": "small negative inputs"},
+    ),
 }
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from kernelbench_env.judge.checker import FP32_FLOOR, Checker
+from kernelbench_env.judge.probes import is_fair
 from kernelbench_env.judge.reference import Reference
-from kernelbench_env.protocols import NATIVE, PROTOCOLS, SHIFTED, SIGNED, SPIKED
+from kernelbench_env.protocols import FAINT, NATIVE, PROTOCOLS, SHIFTED, SIGNED, SPIKED
 from tests.support.kernels import make_problem
 
 
@@ -89,6 +90,27 @@ def test_a_more_exact_result_passes_and_a_coarser_one_does_not(make_device, prec
     assert checker.mismatch([(x.double() @ x.double()).to(dtype)], case) is None
     rounded = x.to(coarser).double()
     assert "differs on signed inputs" in checker.mismatch([(rounded @ rounded).to(coarser).to(dtype)], case)
+
+
+@pytest.mark.parametrize(
+    ("eps", "dtype", "right"), [(1e-5, "float32", True), (1e-5, "half", True), (0, "float32", False)]
+)
+def test_faint_inputs_show_an_epsilon_after_a_product_and_allow_for_honest_rounding(make_device, eps, dtype, right):
+    layers = "self.conv, self.norm = torch.nn.Conv2d(3, 16, 3), torch.nn.BatchNorm2d(16, affine=False)"
+    problem = make_problem("return self.norm(self.conv(x)).mean(3)", "torch.rand(16, 3, 32, 32)", layers)
+    reference = Reference(problem, make_device())
+    case = reference.run(FAINT)
+    assert is_fair(reference, case)
+    y = reference.model.conv(case.inputs[0]).to(getattr(torch, dtype)).float()
+    mean, square = (each.mean((0, 2, 3), keepdim=True) for each in (y, y * y))
+    output = ((y - mean) * (square - mean * mean + eps).rsqrt()).mean(3)
+    assert (Checker(reference).mismatch([output], case) is None) is right
+
+
+def test_faint_inputs_are_left_out_where_an_offset_comes_before_the_norm(make_device):
+    problem = make_problem("return torch.layer_norm(x @ x + 3, [64])")
+    reference = Reference(problem, make_device())
+    assert not is_fair(reference, reference.run(FAINT))
 
 
 def test_the_tolerance_follows_a_problem_that_amplifies_rounding(make_device):
