@@ -7,11 +7,11 @@ import inspect
 import random
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
-import numpy
+import numpy.random
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -72,7 +72,7 @@ class GatedClock:
 
 DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CPU_CACHE_BYTES = 4 << 20
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_PERTURB = -1, -4, -6
 
 
 def init_arguments(problem: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -171,13 +171,31 @@ class Device:
         finally:
             gc.enable()
 
+    @contextlib.contextmanager
+    def spoiling_free_memory(self) -> Iterator[None]:
+        """Has `torch.empty` give NaN. It tends to hold zeros or an earlier output, which may be right by luck."""
+        if self.is_gpu:
+            for segment in torch.cuda.memory_snapshot():
+                for block in segment["blocks"]:
+                    # A graph's own pool is still in use where it is free.
+                    if block["state"] == "inactive" and not any(segment["segment_pool_id"]):
+                        driver.call("cuMemsetD8", block["address"], 0xFF, block["size"])
+            yield
+            return
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_PERTURB, 0x100)  # new memory gets the complement of the low byte
+        try:
+            yield
+        finally:
+            mallopt(M_PERTURB, 0)
+
     def idle_ms(self) -> float:
         """What `timed_call` reads for a call that does nothing."""
         return statistics.median(self.timed_call(lambda: None, (), 0)[1] for _ in range(21))
 
     def warm_libraries(self) -> None:
         if self.is_gpu:
-            x = torch.ones(8, 8, 16, 16, device=self.kind, dtype=self.dtype)
-            torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous())
+            x = torch.ones(64, 64, 16, 16, device=self.kind, dtype=self.dtype)  # large enough for tensor cores
+            torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous(), x[:, 0, 0, 0].contiguous()).relu()
             torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
             self.synchronize()

@@ -132,6 +132,10 @@ class Runner:
             )
         self._guard = Guard(self._tracer)
         self._device.warm_libraries()
+        # Loads the kernels that a trace needs.
+        self._tracer.call(
+            torch.nn.ReLU(), [torch.ones(1 << 16, device=order.device, dtype=self._device.dtype)], 0, True
+        )
 
     def _attach(self, order: Attach) -> None:
         if order.handle is None:
@@ -201,7 +205,11 @@ class Runner:
             model = lambda *_: self._rehearsal  # noqa: E731
         self._calls += self._model is not None
         work = profile = None
-        with self._tracer.listening() if 0 < self._calls <= WARM_UP_CALLS else contextlib.nullcontext():
+        with contextlib.ExitStack() as warming_up:
+            if self._calls == WARM_UP_CALLS:
+                warming_up.enter_context(self._device.spoiling_free_memory())
+            if 0 < self._calls <= WARM_UP_CALLS:
+                warming_up.enter_context(self._tracer.listening())
             if order.profile:
                 output, ms, profile = self._tracer.profile(model, inputs, order.seed, order.serial)
             else:
