@@ -1,7 +1,7 @@
-"""Compiling the configurations of an autotuned Triton kernel side by side, and dropping those that take too long.
+"""Making Triton's autotuning cheap: its configurations compile side by side, and each is timed only briefly.
 
-A tile that can never fit takes minutes to compile before Triton finds that out. A dropped configuration is marked by a
-file in Triton's cache, which goes with the submission to the device.
+A tile that can never fit takes minutes to compile before Triton finds that out, so one that takes too long is dropped.
+It is marked by a file in Triton's cache, which goes with the submission to the device.
 """
 
 import hashlib
@@ -14,7 +14,35 @@ from typing import Any, Literal
 
 COMPILE_SECONDS = 10  # of CPU time, for Triton and again for ptxas
 MOST_AT_ONCE = 8
+TUNING_MS, MOST_TUNING_RUNS = 5.0, 16  # for each configuration, where Triton takes 125 ms
 Outcome = Literal["compiled", "failed", "too slow"]
+
+
+def time_briefly() -> None:
+    from triton.runtime import Autotuner
+
+    Autotuner.do_bench = staticmethod(_quickest)
+
+
+def _quickest(launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+    """The least time, since other work may be on the device during a first call."""
+    import torch
+
+    cache = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
+
+    def least_ms(runs: int) -> float:
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+        for start, end in events:
+            cache.zero_()  # which also lets the host get ahead
+            start.record()
+            launch()
+            end.record()
+        torch.cuda.synchronize()
+        return float(min(start.elapsed_time(end) for start, end in events))
+
+    first_ms = least_ms(2)  # the first of them loads the kernel
+    runs = min(MOST_TUNING_RUNS, int(TUNING_MS / max(first_ms, 0.001)))
+    return [min(first_ms, least_ms(runs)) if runs else first_ms] * len(quantiles)
 
 
 def skip_dropped(cache: Path) -> None:
@@ -47,6 +75,7 @@ def compile_side_by_side(cache: Path, compiling: Callable[[bool], None]) -> None
         return prune(tuner, keywords)
 
     Autotuner.prune_configs = compiled_first
+    Autotuner.do_bench = staticmethod(lambda launch, quantiles: launch() or [1.0] * len(quantiles))
 
 
 def _marker(cache: Path, tuner: Any, config: Any) -> Path:

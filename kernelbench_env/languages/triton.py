@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import site
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,6 +56,9 @@ class Triton(KernelLanguage):
             from triton.runtime.cache import triton_key
 
             triton_key()
+            # These take seconds. Kernels in Inductor's style need them, and a dry run needs Dynamo, which they import.
+            for module in ("runtime.triton_helpers", "runtime.triton_heuristics", "select_algorithm"):
+                importlib.import_module(f"torch._inductor.{module}")
             triton.runtime.driver.set_active(CudaDriver())  # compiles a C module
 
     def watch(self, events: LanguageEvents) -> None:
@@ -71,6 +73,7 @@ class Triton(KernelLanguage):
 
         runner, self._compiling = os.getpid(), compiling
         autotuning.skip_dropped(self.cache_folder())
+        autotuning.time_briefly()
         # The autotuner skips a configuration by the type of its error.
         errors = TritonCompileError, triton.TritonError
         compile_kernel = noted_compiler(triton.compiler.compile, replace(events, compiling=compiling), *errors)
@@ -107,9 +110,6 @@ class Triton(KernelLanguage):
 
             def get_current_target(self) -> Any:
                 return GPUTarget("cuda", int(capability.replace(".", "")), 32)
-
-            def get_benchmarker(self) -> Callable[..., list[float]]:
-                return lambda launch, **_: launch() or [1.0] * 3
 
         run, launchers = triton.JITFunction.run, set()
 

@@ -2,20 +2,18 @@
 
 That compiles the kernels of languages such as Triton, and reaches builds that it starts in `__init__`. It only saves
 the device time: a kernel that is missed here is compiled there. A compile error here is final, so tensors must have
-the device's dtypes. Autocast's can only be guessed, so after it no error is.
+the device's dtypes. Autocast's can only be guessed, as can a tensor's value, so after either no error is.
 """
 
 import io
 import re
-import sys
 import types
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.fx.experimental.symbolic_shapes  # slow to import, and shape functions need it: done before forking
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -28,21 +26,26 @@ GPU = torch.device("cuda", 0)
 # The commonest functions that autocast runs in half precision, and in fp32. It leaves meta tensors alone.
 _IN_HALF = re.compile(r"linear|conv(_transpose)?\dd|r?matmul|(add|b|badd|addb)?mm|einsum|scaled_dot_product_attention")
 _IN_FP32 = re.compile(r"(layer|group)_norm|(log_)?softmax|(cum)?sum|logsumexp|exp|log|pow|rsqrt|softplus|\w+_loss")
+_READS_A_VALUE = (torch.Tensor.item, torch.Tensor.__float__)
 
 
 class _PretendGpu(TorchFunctionMode):
     """Meta tensors that say they are on the GPU, since kernels' wrappers assert it."""
 
-    guessed_dtypes = False
+    guessed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_autocast_enabled("cuda"):
-            self.guessed_dtypes = True
+            self.guessed = True
             name = getattr(func, "__name__", "").strip("_")
             if _IN_HALF.fullmatch(name):
                 args, kwargs = _cast((args, kwargs), torch.get_autocast_dtype("cuda"))
             elif _IN_FP32.fullmatch(name):
                 args, kwargs = _cast((args, kwargs), torch.float32)
+        # Mostly a scale for a kernel, which compiles the same for any. An integer may be a size.
+        if func in _READS_A_VALUE and args[0].is_meta and args[0].is_floating_point():
+            self.guessed = True
+            return 1.0
         attribute = getattr(getattr(func, "__self__", None), "__name__", None)
         if attribute in ("is_cuda", "device") and args[0].is_meta:
             return GPU if attribute == "device" else True
@@ -60,11 +63,7 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precision) -> None:
-    # Shape functions import Dynamo only to switch it off, which takes seconds.
-    dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
-    unchanged: Callable[..., Any] = lambda function, *_, **__: function  # noqa: E731
-    vars(dynamo).update(disable=unchanged)
-    vars(torch).update(_dynamo=dynamo)
+    vars(torch.cuda).update(synchronize=lambda *_, **__: None)
     dtype, gpu = DTYPES[precision], _PretendGpu()
     try:
         with torch.no_grad(), torch.device("meta"), gpu:
@@ -75,7 +74,7 @@ def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precis
                 model, inputs = model.to(dtype), _cast(inputs, dtype)
             model(*inputs)
     except Exception:
-        if not gpu.guessed_dtypes:
+        if not gpu.guessed:
             raise
 
 

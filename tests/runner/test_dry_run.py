@@ -68,7 +68,22 @@ async def test_a_compile_error_needs_no_turn_on_the_device(prepare):
 
 
 async def test_code_that_needs_real_data_is_left_to_the_device(prepare):
-    assert await prepare(GOOD.replace("y = torch.empty_like(x)", "y = torch.full_like(x, x.sum().item())")) == []
+    assert await prepare(GOOD.replace("y = torch.empty_like(x)", "y = x.new_empty(x.argmax().item())")) == []
+
+
+@pytest.mark.parametrize("line", ["x.sum().item()", "float(x[0])", "torch.cuda.synchronize()"])
+async def test_reading_a_scale_or_waiting_for_the_device_does_not_end_a_dry_run(prepare, line):
+    assert len(await prepare(GOOD.replace("y = torch.empty_like(x)", f"{line}; y = torch.empty_like(x)"))) == 1
+
+
+async def test_an_error_that_follows_a_guessed_value_is_left_to_the_device(prepare):
+    code = GOOD.replace("y = torch.empty_like(x)", "x.sum().item(); y = torch.empty_like(x)")
+    assert await prepare(code.replace("arange(0, 256)", "arange(0, 250)")) == []
+
+
+async def test_inductors_helpers_are_imported_before_a_submission_asks_for_them(prepare):
+    helpers = "import sys\nhelpers = sys.modules['torch._inductor.runtime.triton_helpers']\n"
+    assert len(await prepare(helpers + GOOD.replace("x * x + 1", "helpers.maximum(x, 0)"))) == 1
 
 
 NEEDS_HALF = """import torch, triton, triton.language as tl
