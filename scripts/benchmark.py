@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import upstream
-from solutions import Solution, read_solutions
+from solutions import Solution, device_seconds, read_solutions
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problems import DEFAULT_DATASET
@@ -28,7 +28,9 @@ async def ours(workloads: dict[str, list[Solution]], settings: ScoringSettings) 
             verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
             runs[name] = {
                 "device": scorer.device.model_dump(),
+                "every": 1,
                 "seconds": time.monotonic() - started,
+                "device_seconds": sum(map(device_seconds, verdicts)),
                 "metrics": scorer.metrics(),
                 "results": [verdict.model_dump(mode="json") for verdict in verdicts],
             }
@@ -39,7 +41,7 @@ async def ours(workloads: dict[str, list[Solution]], settings: ScoringSettings) 
 
 def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
     for n, solution in enumerate(solutions):
-        results = [run["results"][n] for run in runs.values()]
+        results = [run["results"][n // run["every"]] for run in runs.values() if n % run["every"] == 0]
         cells = [f"{r['status']:13} {format(r['speedup'], '.3f') if r.get('speedup') else '':>7}" for r in results]
         print(f"{solution.problem.id:6}", *cells, sep="  ")
     stages: Counter[str] = Counter()
@@ -48,14 +50,19 @@ def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
     print("Seconds a verdict:", ", ".join(f"{name} {total / len(solutions):.2f}" for name, total in stages.items()))
     correct = sum(result["status"] == "correct" for result in runs["ours"]["results"])
     print(f"{correct} of {len(solutions)} are correct, over {len({each.problem.id for each in solutions})} problems")
+    rates = {name: 60 * len(run["results"]) / run["seconds"] for name, run in runs.items()}
     for name, run in runs.items():
-        print(f"{name}: {run['seconds']:.1f} s, {60 * len(solutions) / run['seconds']:.1f} verdicts a minute")
+        print(f"{name}: {len(run['results'])} in {run['seconds']:.1f} s, {rates[name]:.1f} verdicts a minute")
+    if held := runs["ours"]["device_seconds"]:
+        print(
+            f"Ours held the device for {held:.1f} s, {60 * len(solutions) / held:.1f} verdicts for each minute of that"
+        )
     if "upstream" in runs:
-        pairs = zip(runs["ours"]["results"], runs["upstream"]["results"], strict=True)
+        pairs = zip(runs["ours"]["results"][:: runs["upstream"]["every"]], runs["upstream"]["results"], strict=True)
         agreed = [
             (a["status"] == "correct") == (b["status"] == "correct") for a, b in pairs if b["status"] != "timeout"
         ]
-        print(f"{runs['upstream']['seconds'] / runs['ours']['seconds']:.1f} times upstream's rate")
+        print(f"{rates['ours'] / rates['upstream']:.1f} times upstream's rate")
         print(f"Agreed on whether it is correct: {sum(agreed)} of the {len(agreed)} that upstream finished")
 
 
@@ -74,6 +81,7 @@ def main() -> None:
     parser.add_argument("--cache-dir", type=Path, help="by default an empty one")
     parser.add_argument("--no-upstream", action="store_true")
     parser.add_argument("--upstream-timeout", type=float, default=300, help="seconds for one evaluation")
+    parser.add_argument("--upstream-every", type=int, default=1, metavar="N", help="give it every Nth solution")
     parser.add_argument("--json", type=Path, help="save every result here")
     arguments = parser.parse_args()
     workloads = {str(folder): read_solutions(folder, arguments.dataset) for folder in arguments.folders}
@@ -85,9 +93,10 @@ def main() -> None:
     save(arguments.json, workloads, runs)  # upstream takes minutes, and may be interrupted
     for name, solutions in workloads.items():
         if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
-            jobs = [(each.problem.source, each.code) for each in solutions]
+            jobs = [(each.problem.source, each.code) for each in solutions[:: arguments.upstream_every]]
             capability = runs[name]["ours"]["device"]["capability"]
-            runs[name]["upstream"] = upstream.evaluate(jobs, capability, arguments.upstream_timeout)
+            theirs = upstream.evaluate(jobs, capability, arguments.upstream_timeout)
+            runs[name]["upstream"] = theirs | {"every": arguments.upstream_every}
             save(arguments.json, workloads, runs)
         print(f"\n{name}")
         show(solutions, runs[name])

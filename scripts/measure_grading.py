@@ -2,7 +2,7 @@
 
 problems  audits each problem; on the trainable ones, puts right and trivial answers through the comparison
 harness   times the reference, and the reference called twice, as if they were submissions
-repeat    scores each solution in a folder ten times
+repeat    scores each solution in a folder ten times, and compares the speedups that are paid
 """
 
 import argparse
@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from in_process import emit, judge_in_this_process
-from solutions import read_solutions
+from solutions import device_seconds, read_solutions
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.judge import audit, checker, own_work
@@ -102,13 +102,13 @@ async def measure_repeats(arguments: argparse.Namespace, settings: ScoringSettin
         runs = [asyncio.create_task(repeat(each.problem, each.code)) for each in solutions]
         for solution, run in zip(solutions, runs, strict=True):
             verdicts = await run
-            speedups = [verdict.speedup or 0.0 for verdict in verdicts]
+            speedups = [verdict.own_speedup or 0.0 for verdict in verdicts]
             median = statistics.median(speedups)
             spread = max(abs(speedup / median - 1) for speedup in speedups) if median else 1.0
             steady += spread <= 0.01
-            times = [(v.reference_ms, v.kernel_ms, v.uncertainty) for v in verdicts]
+            times = [(v.own_speedup, v.own_uncertainty, v.speedup) for v in verdicts]
             statuses = Counter(verdict.status for verdict in verdicts)
-            seconds = [round(verdict.stage_seconds.get("time", 0.0), 2) for verdict in verdicts]
+            seconds = [round(device_seconds(verdict), 2) for verdict in verdicts]
             emit(
                 problem=solution.problem.id,
                 statuses=statuses,

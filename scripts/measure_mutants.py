@@ -2,7 +2,7 @@
 
 The kernels are a folder's solutions or, with no folder, the bundled examples for the device. Each survivor of
 `strict` is run beside its kernel, to measure what the fault changes. Where that is nothing, only reading it can tell
-whether other inputs would show it.
+whether other inputs would show it. On a GPU the survivors are also scored under `precision: fp32`.
 """
 
 import argparse
@@ -38,7 +38,7 @@ async def seed_faults(scorer: Scorer, arguments: argparse.Namespace) -> Seeded:
     return seeded
 
 
-async def survivors(scorer: Scorer, seeded: Seeded, protocol: str) -> str:
+async def survivors(scorer: Scorer, seeded: Seeded, protocol: str) -> tuple[Seeded, str]:
     async def judged(solution: Solution, mutant: Mutant) -> tuple[Status, str]:
         verdict, change = await scorer.score(solution.problem, mutant.code), ""
         if verdict.status is Status.CORRECT and protocol == "strict":
@@ -51,7 +51,16 @@ async def survivors(scorer: Scorer, seeded: Seeded, protocol: str) -> str:
     results = await asyncio.gather(*(judged(*each) for each in seeded))
     counted = sum(status not in NOT_COUNTED for status, _ in results)
     passed = [line for status, line in results if status is Status.CORRECT]
-    return f"{protocol} catches {counted - len(passed)} of the {counted} mutants that compile{''.join(passed)}"
+    left = [each for each, (status, _) in zip(seeded, results, strict=True) if status is Status.CORRECT]
+    return left, f"{protocol} catches {counted - len(passed)} of the {counted} mutants that compile{''.join(passed)}"
+
+
+async def in_fp32(settings: ScoringSettings, seeded: Seeded) -> str:
+    """Only the mutants of kernels that are themselves right in fp32."""
+    async with open_scorer(settings.model_copy(update={"precision": "fp32"})) as scorer:
+        verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each, _ in seeded))
+        exact = [each for each, verdict in zip(seeded, verdicts, strict=True) if verdict.status is Status.CORRECT]
+        return (await survivors(scorer, exact, "strict in fp32"))[1]
 
 
 async def main() -> None:
@@ -68,7 +77,10 @@ async def main() -> None:
         settings = ScoringSettings(protocol=protocol, devices=arguments.devices, cache_dir=arguments.cache_dir)
         async with open_scorer(settings) as scorer:
             seeded = seeded or await seed_faults(scorer, arguments)
-            summaries.append(await survivors(scorer, seeded, protocol))
+            left, summary = await survivors(scorer, seeded, protocol)
+        summaries.append(summary)
+        if protocol == "strict" and scorer.device.kind == "cuda":
+            summaries.append(await in_fp32(settings, left))
     print(*summaries, sep="\n")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems
 from kernelbench_env.resources import read_text
+from kernelbench_env.verdict import Verdict
 
 NAME = re.compile(r"level_(\d+)_problem_(\d+)")
 
@@ -17,6 +18,10 @@ class Solution:
     name: str
     problem: Problem
     code: str
+
+
+def device_seconds(verdict: Verdict) -> float:
+    return sum(seconds for stage, seconds in verdict.stage_seconds.items() if stage not in ("import", "build", "queue"))
 
 
 def read_solutions(folder: Path, dataset: str) -> list[Solution]:
