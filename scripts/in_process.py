@@ -13,6 +13,7 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine import devices
 from kernelbench_env.engine.machine import ForkServer
 from kernelbench_env.harness.messages import PROBE_SOURCE
+from kernelbench_env.judge.jobs import FEW_QUEUES
 from kernelbench_env.judge.judge import Judge
 from kernelbench_env.languages import language_for
 
@@ -21,6 +22,7 @@ from kernelbench_env.languages import language_for
 def judge_in_this_process(settings: ScoringSettings) -> Iterator[Judge]:
     assignment, *_ = devices.assignments(settings, devices.choose_gpus(settings, devices.visible_gpus())).values()
     os.environ["CUDA_VISIBLE_DEVICES"] = assignment.gpu or ""
+    os.environ.update(FEW_QUEUES | dict(os.environ))
     server, (never, interrupt) = (
         ForkServer(language_for(assignment.settings, assignment.gpu is not None)),
         socket.socketpair(),

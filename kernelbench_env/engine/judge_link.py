@@ -22,6 +22,7 @@ from kernelbench_env.engine.models import models_folder, offline_variables
 from kernelbench_env.harness.messages import HEADER, NeedsBuild
 from kernelbench_env.judge import judge_process
 from kernelbench_env.judge.jobs import (
+    FEW_QUEUES,
     MAX_OUTCOME_BYTES,
     SINGLE_THREADED,
     Assignment,
@@ -81,7 +82,7 @@ class JudgeLink:
         policy = confinement.Policy(
             self._folder, (models,), gpu=gpu is not None, memory_bytes=room, file_bytes=room, chooses_cores=True
         )
-        variables = confinement.environment(policy) | SINGLE_THREADED | offline_variables(models)
+        variables = FEW_QUEUES | confinement.environment(policy) | SINGLE_THREADED | offline_variables(models)
         variables |= {"CUDA_VISIBLE_DEVICES": gpu or "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         del variables["PYTORCH_NVML_BASED_CUDA_CHECK"]  # the judge must learn whether CUDA itself starts
         return subprocess.Popen(

@@ -18,7 +18,7 @@ from kernelbench_env.engine.models import models_folder, offline_variables
 from kernelbench_env.engine.preparation import Preparer, Submission
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import PROBE_SOURCE
-from kernelbench_env.judge.jobs import SINGLE_THREADED, Assignment, Job
+from kernelbench_env.judge.jobs import FEW_QUEUES, SINGLE_THREADED, Assignment, Job
 from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.languages import KernelLanguage, language_for
 from kernelbench_env.problem import Problem
@@ -49,9 +49,8 @@ class ForkServer:
             raise HostError(str(error)) from None
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # Scrubbed before exec, so that no secret is anywhere in a runner's memory.
-        environment = (
-            confinement.environment(policy) | SERVER_ENVIRONMENT | (offline_variables(models) if models else {})
-        )
+        environment = FEW_QUEUES | confinement.environment(policy) | SERVER_ENVIRONMENT
+        environment |= offline_variables(models) if models else {}
         environment["TMPDIR"] = tempfile.gettempdir()
         arguments = [str(theirs.fileno()), language.name, *([str(models)] if models else []), str(policy.folder)]
         with theirs:

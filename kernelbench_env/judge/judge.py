@@ -23,11 +23,20 @@ from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import audit
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
-from kernelbench_env.judge.neighbours import Neighbours
+from kernelbench_env.judge.neighbours import Neighbours, has_gap
 from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
-from kernelbench_env.judge.runners import Rejected, RunnerProcess, Spares
-from kernelbench_env.judge.timing import TARGET_ERROR, Pair, Rehearsal, Schedule, Timing, settle, uncertainty_of_pay
+from kernelbench_env.judge.runners import Rejected, RunnerProcess
+from kernelbench_env.judge.spares import Spares
+from kernelbench_env.judge.timing import (
+    TARGET_UNCERTAINTY,
+    Pair,
+    Rehearsal,
+    Schedule,
+    Timing,
+    settle,
+    uncertainty_of_pay,
+)
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.languages import language_for
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
@@ -37,7 +46,9 @@ logger = logging.getLogger(__name__)
 # Kept free for the contexts of spare runners, and for fragmentation in the judge's allocator.
 HEADROOM_BYTES, HEADROOM_SHARE = 5 << 30, 0.125
 # More than those contexts and the judge's own can explain.
-FOREIGN_BYTES = 6 << 30
+FOREIGN_BYTES = 8 << 30
+# How long siblings share a rehearsal. A CPU's speed drifts too fast for that.
+REHEARSAL_SECONDS = {"cuda": 10.0, "cpu": 0.0}
 
 
 class Judge:
@@ -63,15 +74,19 @@ class Judge:
         self._runner: RunnerProcess | None = None
         self._bench: Bench | None = None
         self._buffer: SharedBuffer | None = None
-        self._neighbours = Neighbours()
+        self._rehearsal: Rehearsal | None = None
+        self._rehearsed_at = 0.0
+        self._neighbours = Neighbours(self._has_gap)
         self._spares.replenish()
         self.device = Device(kind, self._settings.protocol, self._settings.precision)
         self._tracer = Tracer(probe, self.device)
         self.device.warm_libraries()
-        self._spares.settle()
+        self._spares.take().close()  # shows that runners start, and how they are confined
+        self._ipc = self.device.is_gpu and self._ipc_works()
+        self._spares.pause()
         self._idle_ms = self.device.idle_ms()
         self._ceilings = Ceilings.measure(self.device)
-        self._ipc = self.device.is_gpu and self._ipc_works()
+        self._spares.replenish()
         self.info = self._describe()
         os.sched_setaffinity(0, {assignment.core})
 
@@ -80,16 +95,17 @@ class Judge:
         stages: dict[str, float] = {}
         for _ in range(2):
             with _stopwatch(stages, "start"):
-                self._spares.recover()
                 watched = self.device.is_gpu and self._neighbours.wait()
             verdict = self._grade(job, stages)
             if not watched or verdict.status is not Status.CORRECT:
                 break
-            self.release_runner()
-            if not self._neighbours.are_busy():
-                break
+            with _stopwatch(stages, "end"):
+                self.release_runner()
+                if not self._neighbours.are_busy():
+                    break
+            self._rehearsal = None
             self._announce(Stage())
-        return verdict
+        return verdict.model_copy(update={"stage_seconds": stages})
 
     def _grade(self, job: Job, stages: dict[str, float]) -> Verdict:
         with _stopwatch(stages, "reference"):
@@ -98,7 +114,7 @@ class Judge:
             assert self._buffer is not None
             allowance = self._allowance(bench)
             trial = Trial(bench, self._attach(self._buffer, allowance), self._buffer, job.run_timeout)
-            rehearsal = trial.rehearse(self._idle_ms)
+            rehearsal = self._rehearse(trial)
         self._announce(Stage(submission=True))
         fields: dict[str, Any]
         try:
@@ -114,16 +130,16 @@ class Judge:
                 with _stopwatch(stages, "time"):
                     while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
                         self._time(trial, job, schedule, rehearsal, allowance)
-                timing = trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._end_runner(allowance))
+                timing = trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._clear_device(allowance))
                 fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
-        return Verdict(**fields, own_work=trial.own_work, launched=trial.launched, stage_seconds=stages)
+        return Verdict(**fields, own_work=trial.own_work, launched=trial.launched)
 
     def audit(self, job: Job) -> Audit:
         reference_ms = data_bytes = None
         try:
-            self._spares.recover()
+            self._spares.pause()
             bench = self.prepare(job)
             reference_ms, data_bytes = bench.alone_ms, bench.data_bytes
             reason = audit.objection(bench, self._announce)
@@ -140,6 +156,7 @@ class Judge:
         )
 
     def release_runner(self) -> None:
+        self._spares.resume()
         runner, self._runner = self._runner, None
         if runner is not None:
             runner.close()
@@ -148,13 +165,29 @@ class Judge:
         self.release_runner()
         self._spares.close()
 
+    def _has_gap(self) -> bool:
+        """Of a neighbour's making, and not a spare's."""
+        if not has_gap():
+            return False
+        self._spares.pause()
+        return has_gap()
+
+    def _rehearse(self, trial: Trial) -> Rehearsal:
+        if self._rehearsal is None or time.monotonic() - self._rehearsed_at >= REHEARSAL_SECONDS[self.device.kind]:
+            self._spares.pause()
+            self._rehearsal, self._rehearsed_at = trial.rehearse(self._idle_ms), time.monotonic()
+        return self._rehearsal
+
+    def _clear_device(self, allowance: int) -> None:
+        self._end_runner(allowance)
+        self._spares.pause()
+
     def _warm_up(self, trial: Trial, job: Job) -> None:
         assert job.code is not None
-        # The next runner starts up during the calls that are not timed.
         self._spares.replenish()
         trial.load(job.code, job.extensions, job.compiled)
         trial.check()
-        self._spares.settle()
+        self._spares.pause()
 
     def _time(self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, allowance: int) -> None:
         """One stint."""
@@ -171,7 +204,8 @@ class Judge:
     def _pay_is_in_doubt(
         self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job
     ) -> bool:
-        return not comparisons or self._own_uncertainty(comparisons, settle(pairs, rehearsal, 0.0), job) > TARGET_ERROR
+        timing = settle(pairs, rehearsal, 0.0)
+        return not comparisons or self._own_uncertainty(comparisons, timing, job) > TARGET_UNCERTAINTY
 
     def _own_uncertainty(self, comparisons: list[Comparison], timing: Timing, job: Job) -> float:
         return uncertainty_of_pay(timing, lambda moved: self._own(comparisons, moved, job)["own_speedup"])
@@ -199,6 +233,8 @@ class Judge:
         if self._bench is not None and self._bench.problem.digest == job.problem.digest:
             return self._bench
         self._drop_bench()
+        if self._settings.baseline == "fastest":  # which is chosen by timing
+            self._spares.pause()
         try:
             bench = Bench(job, self.device, self._tracer, self._settings, self._announce)
             self._buffer = SharedBuffer.create(bench.buffer_bytes, self._ipc)
@@ -208,7 +244,7 @@ class Judge:
         return bench
 
     def _drop_bench(self) -> None:
-        self._bench = None
+        self._bench = self._rehearsal = None
         if self._buffer is not None:
             self._buffer.close()
             self._buffer = None

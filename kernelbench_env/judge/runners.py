@@ -3,11 +3,11 @@
 import contextlib
 import json
 import pickle
+import select
 import shutil
 import signal
 import socket
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -43,6 +43,7 @@ MAX_COMPILED_BYTES = 32 << 20
 MAX_RESIDENT_BYTES = 32 << 30
 POLL_SECONDS = 0.25
 HELD_UP_SECONDS = 2.0
+FREEZE_SECONDS = 5.0
 # What an operator or the out-of-memory killer sends, and what a mapped file causes when it is cut short.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGBUS)
 # A confined judge cannot signal its runners, so the fork server gives it a switch for each of these.
@@ -153,6 +154,12 @@ class RunnerProcess:
                 raise HostError(f"A runner failed before it was given a submission: {failure.feedback}") from None
             raise
 
+    @property
+    def has_replied(self) -> bool:
+        poller = select.poll()
+        poller.register(self._channel.socket, select.POLLIN)
+        return bool(poller.poll(0))
+
     def ready(self) -> Ready:
         reply = self.reply(START_SECONDS)
         assert isinstance(reply, Ready)
@@ -214,6 +221,14 @@ class RunnerProcess:
         """Between calls a runner does not run at all, so it can neither start early nor slow the reference."""
         self._signal(signal.SIGSTOP)
 
+    def wait_until_frozen(self) -> None:
+        """A call of the driver's that is under way is finished first."""
+        deadline = time.monotonic() + FREEZE_SECONDS
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._pid)
+            while process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE) and time.monotonic() < deadline:
+                time.sleep(0.0005)
+
     def thaw(self) -> None:
         self._signal(signal.SIGCONT)
 
@@ -260,54 +275,3 @@ def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"The process exited with code {code} before it gave a result."
     return f"The process crashed: {signal.strsignal(-code)}."
-
-
-# Creating a context and loading cuDNN take half a second, most of it on the host, so several cost little more than one.
-GPU_BATCH = 4
-BYTES_PER_SPARE = 16 << 30  # each holds a context, which a small card cannot afford several of
-
-
-class Spares:
-    """Runners that have started, and wait for a submission."""
-
-    def __init__(
-        self, server: socket.socket, interrupt: socket.socket, gpu: str | None, start: Start, gpu_bytes: int
-    ) -> None:
-        self._server, self._interrupt, self._gpu, self._start = server, interrupt, gpu, start
-        self._batch = max(1, min(GPU_BATCH, gpu_bytes // BYTES_PER_SPARE))
-        self._starting: deque[RunnerProcess] = deque()
-        self._ready: deque[RunnerProcess] = deque()
-        self.layers: tuple[str, ...] = ()
-
-    def replenish(self) -> None:
-        """Returns at once. Starting uses the device, so `settle` must come before anything is timed."""
-        if not self._starting and not self._ready:
-            for _ in range(self._batch):
-                self._starting.append(RunnerProcess(self._server, self._interrupt, self._gpu))
-                self._starting[-1].start(self._start)
-
-    def settle(self) -> None:
-        self.replenish()
-        while self._starting:
-            try:
-                self.layers = self._starting[0].ready().layers
-            except HostError:
-                self.close()
-                raise
-            self._ready.append(self._starting.popleft())
-
-    def recover(self) -> None:
-        """Settles between submissions. Spares that started beside the last submission may have found no memory left."""
-        try:
-            self.settle()
-        except HostError:
-            self.settle()
-
-    def take(self) -> RunnerProcess:
-        self.settle()
-        return self._ready.popleft()
-
-    def close(self) -> None:
-        for runners in (self._starting, self._ready):
-            while runners:
-                runners.pop().close()

@@ -14,11 +14,13 @@ from typing import NamedTuple
 TARGET_ERROR = 0.002  # as large as the error of one process, so more calls would gain little
 # Where an allocation lands differs between processes, and no number of calls in one process shows that. The more that
 # single calls vary, the more it matters, up to a limit: a submission could vary them on purpose.
-UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER, MOST_FROM_SCATTER = 0.002, 0.15, 0.01
+UNCERTAINTY_FLOOR, FLOOR_SHARE_OF_SCATTER, MOST_FROM_SCATTER = 0.002, 0.25, 0.01
 MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
 # Among a few calls, stalls such as a heap's growth can be the majority, and the scatter does not show it.
 STALLED, STALLED_BUDGET_SECONDS = 1.5, 1.8
 MIN_PAIRS, MAX_PAIRS = 9, 300
+# Fewer will do if each distribution's calls agree this well, since then none of them has stalled.
+STEADY_PAIRS, STEADY = 6, 1.005
 SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
 # How far a runner's claim may fall below the judge's reading: the noise of a round on an idle host.
 SLACK_MS, SLACK_SHARE = 0.4, 0.08
@@ -56,16 +58,19 @@ class Timing:
 def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, budget: float = BUDGET_SECONDS) -> bool:
     """Whether a stint may end. Asked each time that every distribution has had a call."""
     if len(pairs) < MIN_PAIRS:
-        return len(pairs) >= 3 and min(pair.claimed_ms for pair in pairs) > SLOW_MS and (is_slow(pairs) or seconds > 3)
+        if len(pairs) >= 3 and min(pair.claimed_ms for pair in pairs) > SLOW_MS and (is_slow(pairs) or seconds > 3):
+            return True
+        steady = len(pairs) >= STEADY_PAIRS and all(map(_steady, _by_distribution(pairs)))
+        if not steady or standard_error(pairs) > TARGET_ERROR:
+            return False
     if len(pairs) >= MAX_PAIRS:
         return True
     if seconds < STALLED_BUDGET_SECONDS and len(pairs) < 3 * MIN_PAIRS and any(map(_stalled, _by_distribution(pairs))):
         return False
-    if seconds > budget:
-        return True
     # More rounds let an honest claim outlast a noisy moment on the host.
-    disputed = any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs))
-    return not disputed and seconds > MIN_SECONDS and standard_error(pairs) <= TARGET_ERROR
+    if any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs)):
+        return seconds > max(budget, BUDGET_SECONDS)
+    return seconds > budget or (seconds > MIN_SECONDS and standard_error(pairs) <= TARGET_ERROR)
 
 
 def is_slow(pairs: Sequence[Pair]) -> bool:
@@ -110,6 +115,11 @@ def _reference_ms(pairs: Sequence[Pair]) -> float:
 
 def _claimed_ms(group: Sequence[Pair]) -> float:
     return _typical([pair.claimed_ms for pair in group])
+
+
+def _steady(group: Sequence[Pair]) -> bool:
+    sides = [pair.reference_ms for pair in group], [pair.claimed_ms for pair in group]
+    return all(max(times) <= STEADY * min(times) for times in sides)
 
 
 def _stalled(group: Sequence[Pair]) -> bool:
@@ -160,7 +170,9 @@ def _scatter(pairs: Sequence[Pair]) -> float:
 
 
 # On the CPU device every call is noisy, and more runners would double the cost of every verdict.
-SECONDS = {"cuda": 8.0, "cpu": 0.0}
+SECONDS = {"cuda": 2.5, "cpu": 0.0}
+# On a GPU, the error of a longer stint would be mostly its process's.
+STINT_SECONDS = {"cuda": 0.2, "cpu": BUDGET_SECONDS}
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
@@ -182,6 +194,7 @@ class Stint(NamedTuple):
 class Schedule:
     def __init__(self, kind: str, run_seconds_left: float, start_seconds: float) -> None:
         """`start_seconds` is what the submission took to load and warm up, which each new runner would cost again."""
+        self._least_stint_seconds = STINT_SECONDS[kind]
         self._left = min(SECONDS[kind], SHARE_OF_RUN_TIMEOUT * run_seconds_left)
         self.changes_runners = start_seconds <= START_SHARE_OF_SECONDS * self._left
         self._start_seconds = start_seconds if self.changes_runners else 0.0
@@ -199,7 +212,7 @@ class Schedule:
     @property
     def stint_seconds(self) -> float:
         """No less is spent on timed calls than on what surrounds them."""
-        return max(BUDGET_SECONDS, min(self._overheads, default=0.0))
+        return max(self._least_stint_seconds, min(self._overheads, default=0.0))
 
     @property
     def goes_on(self) -> bool:

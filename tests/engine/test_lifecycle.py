@@ -1,10 +1,8 @@
 """The local scorer when things go wrong around a submission."""
 
 import asyncio
-import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -12,18 +10,13 @@ import psutil
 import pytest
 
 from kernelbench_env.cli import main
-from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.confinement import write_file
 from kernelbench_env.engine.devices import Gpu, choose_gpus
 from kernelbench_env.engine.judge_pool import JobResult
-from kernelbench_env.engine.machine import ForkServer
 from kernelbench_env.errors import HostError, InputError
-from kernelbench_env.harness.messages import PROBE_SOURCE, Start
 from kernelbench_env.judge import judge_process
 from kernelbench_env.judge.jobs import Fault, Stage
-from kernelbench_env.judge.runners import Spares
-from kernelbench_env.languages import BUNDLED
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 from tests.support.commands import flags
@@ -205,17 +198,3 @@ def test_auto_takes_the_idle_gpus_and_never_swaps_a_device_silently():
     ]:
         with pytest.raises((HostError, InputError), match=message):
             choose_gpus(ScoringSettings(**settings), visible)
-
-
-async def test_a_spare_runner_that_failed_to_start_is_replaced_between_turns(cache_dir):
-    with contextlib.closing(Builder(cache_dir, capability=None, workers=1, cache_bytes=10**10)) as builder:
-        start = Start("cpu", "strict", "tf32", str(await builder.build_library(PROBE_SOURCE)))
-    never, interrupt = socket.socketpair()
-    with never, interrupt, contextlib.closing(ForkServer(BUNDLED["cpp"])) as server:
-        spares = Spares(server.socket, interrupt, None, start, 0)
-        spares.replenish()
-        doomed = spares._starting[0]._pid
-        os.kill(doomed, signal.SIGKILL)
-        spares.recover()
-        with contextlib.closing(spares.take()) as runner:
-            assert runner._pid != doomed

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.judge.timing import Pair, Schedule, Stint, Timing, uncertainty, uncertainty_of_pay
+from kernelbench_env.judge.timing import STINT_SECONDS, Pair, Schedule, Stint, Timing, uncertainty, uncertainty_of_pay
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import open_scorer
@@ -36,26 +36,26 @@ def follow(scatter, kind="cuda", run_seconds=60, start=0.3, kernel_ms=2.0, odd_r
 
 
 def test_noisier_times_get_more_runners_until_they_are_certain_enough():
-    schedules = [follow(scatter)[0] for scatter in (0.003, 0.015, 0.025)]
+    schedules = [follow(scatter)[0] for scatter in (0.003, 0.008, 0.012)]
     steady, uneven, noisy = map(runners, schedules)
     assert 1 == steady < uneven < noisy
     assert all(uncertainty(each.pairs) <= 0.003 for each in schedules)
 
 
 def test_runners_that_disagree_widen_the_uncertainty_and_bring_more_runners():
-    agreeing, disagreeing = (follow(0.015, odd_runners=factor)[0] for factor in (1.0, 1.05))
+    agreeing, disagreeing = (follow(0.008, odd_runners=factor)[0] for factor in (1.0, 1.05))
     assert runners(disagreeing) > runners(agreeing)
-    assert uncertainty(disagreeing.pairs) == pytest.approx(0.025 / runners(disagreeing) ** 0.5, rel=0.1)
+    assert uncertainty(disagreeing.pairs) == pytest.approx(0.025 / (runners(disagreeing) - 1) ** 0.5, rel=0.1)
 
 
-@pytest.mark.parametrize(("run_seconds", "limit"), [(600, 8), (20, 5)])
+@pytest.mark.parametrize(("run_seconds", "limit"), [(600, 2.5), (8, 2)])
 def test_hopeless_noise_ends_within_the_budget_and_a_quarter_of_the_deadline(run_seconds, limit):
     assert limit - 1 < follow(0.2, run_seconds=run_seconds)[1] <= limit
 
 
 @pytest.mark.parametrize("case", [{"kind": "cpu"}, {"kernel_ms": 100.0}])
 def test_one_stint_does_for_the_cpu_device_and_for_a_slow_kernel(case):
-    assert len(follow(0.05, **case)[0].pairs) == 60
+    assert follow(0.05, **case)[1] == STINT_SECONDS[case.get("kind", "cuda")]
 
 
 def test_a_submission_that_is_slow_to_start_gets_more_calls_in_the_same_runner():
@@ -65,7 +65,7 @@ def test_a_submission_that_is_slow_to_start_gets_more_calls_in_the_same_runner()
 
 
 def test_a_stint_lasts_as_long_as_the_change_of_runner():
-    assert follow(0.2, start=1.5)[0].stint_seconds == pytest.approx(1.5)
+    assert follow(0.2, start=0.5)[0].stint_seconds == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(("on_the_device", "expected"), [(1.5, 0.002), (2.0, 0.015), (3.0, 0.03)])

@@ -50,12 +50,19 @@ def test_timing_goes_on_while_most_calls_of_one_distribution_stalled():
     assert enough(stalled, 5, REHEARSAL)
 
 
+def test_two_calls_of_each_distribution_do_if_they_agree_and_are_confirmed():
+    assert enough(pairs(2, cycles=2), 0.2, REHEARSAL)
+    assert not enough(pairs(2, cycles=1) + pairs(2.02, cycles=1), 5, REHEARSAL)
+    assert not enough(pairs(2, cycles=1) + pairs(2, reference=4.1, cycles=1), 5, REHEARSAL)
+    assert not enough(pairs(2, spent=5, cycles=2), 0.2, REHEARSAL)
+
+
 def test_timing_goes_on_only_while_it_can_matter():
     noisy = pairs(2.0, cycles=1) + pairs(2.2, cycles=1) + pairs(2.4, cycles=1)
     assert enough(pairs(400, cycles=1), 1.2, REHEARSAL)
     assert not enough(pairs(2, cycles=1), 0.2, REHEARSAL)
     assert enough(pairs(2), 0.2, REHEARSAL)
-    assert not enough(pairs(2, spent=5), 0.2, REHEARSAL)
+    assert not enough(pairs(2, spent=5), 0.2, REHEARSAL, budget=0.1)
     assert not enough(noisy, 0.2, REHEARSAL)
     assert enough(noisy, 5, REHEARSAL)
     assert not enough(noisy, 5, REHEARSAL, budget=6)

@@ -1,0 +1,69 @@
+import contextlib
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from kernelbench_env.compiler.builder import Builder
+from kernelbench_env.engine.machine import ForkServer
+from kernelbench_env.errors import HostError
+from kernelbench_env.harness.messages import PROBE_SOURCE, Start
+from kernelbench_env.judge.spares import BYTES_PER_SPARE, Spares
+from kernelbench_env.languages import BUNDLED
+
+
+@pytest.fixture(scope="module")
+async def probe(cache_dir):
+    with contextlib.closing(Builder(cache_dir, capability=None, workers=1, cache_bytes=10**10)) as builder:
+        return str(await builder.build_library(PROBE_SOURCE))
+
+
+@pytest.fixture(scope="module")
+def server():
+    with contextlib.closing(ForkServer(BUNDLED["cpp"])) as server:
+        yield server
+
+
+@pytest.fixture
+def three_spares(server):
+    never, interrupt = socket.socketpair()
+    with never, interrupt, contextlib.ExitStack() as stack:
+
+        def start(probe):
+            spares = Spares(server.socket, interrupt, None, Start("cpu", "strict", "tf32", probe), 3 * BYTES_PER_SPARE)
+            stack.callback(spares.close)
+            spares.replenish()
+            return spares
+
+        yield start
+
+
+def is_stopped(runner):
+    return psutil.Process(runner._pid).status() == psutil.STATUS_STOPPED
+
+
+def test_no_spare_is_still_starting_during_a_pause_and_all_go_on_after_it(three_spares, probe):
+    spares = three_spares(probe)
+    spares.pause()
+    waiting = list(spares._runners)
+    assert len(waiting) == 3 and all(is_stopped(runner) or runner.has_replied for runner in waiting)
+    for expected in waiting:
+        with contextlib.closing(spares.take()) as runner:
+            assert runner is expected and not is_stopped(runner)
+
+
+def test_spares_that_failed_to_start_are_replaced(three_spares, probe):
+    spares = three_spares(probe)
+    spares.pause()
+    doomed = [runner._pid for runner in spares._runners if not runner.has_replied]
+    for pid in doomed:
+        os.kill(pid, signal.SIGKILL)
+    with contextlib.closing(spares.take()) as runner:
+        assert doomed and runner._pid not in doomed
+
+
+def test_a_host_on_which_none_starts_is_reported(three_spares):
+    with pytest.raises(HostError, match="before it was given a submission"):
+        three_spares(__file__).take()
