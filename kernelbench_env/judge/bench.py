@@ -138,6 +138,7 @@ class Bench:
             self._compile(case, only_if_faster=baseline == "fastest")
         with reference.rewound(case) as values:
             profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
+        self.device_ms = profile.total_ms
         self.suits_serial_profiles = reference.device.is_gpu and has_long_operators(profile)
         self._wanted_probes = probes.fitting(profile.steps) if reference.device.protocol.probes_reductions else ()
         if reference.device.protocol.allclose:

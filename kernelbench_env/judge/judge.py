@@ -24,7 +24,7 @@ from kernelbench_env.judge import audit
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
 from kernelbench_env.judge.neighbours import Neighbours, has_gap
-from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
+from kernelbench_env.judge.own_speed import BUSY_SHARE, Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess
 from kernelbench_env.judge.spares import Spares
@@ -121,11 +121,12 @@ class Judge:
             with self._blaming_hoarder(allowance):
                 with _stopwatch(stages, "check"):
                     self._warm_up(trial, job)
-                schedule = Schedule(self.device.kind, trial.seconds_left, job.run_timeout - trial.seconds_left)
+                profiled, left = self.device.protocol.needs_own_work, trial.seconds_left
+                launch_bound = profiled and self.device.is_gpu and bench.device_ms < BUSY_SHARE * rehearsal.alone_ms
+                schedule = Schedule(self.device.kind, left, job.run_timeout - left, launch_bound)
                 with _stopwatch(stages, "time"):
                     self._time(trial, job, schedule, rehearsal, allowance)
                 with _stopwatch(stages, "profile"):
-                    profiled = self.device.protocol.needs_own_work
                     comparisons = trial.compare_profiles(schedule.pairs, rehearsal) if profiled else []
                 with _stopwatch(stages, "time"):
                     while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):

@@ -173,6 +173,8 @@ def _scatter(pairs: Sequence[Pair]) -> float:
 SECONDS = {"cuda": 2.5, "cpu": 0.0}
 # On a GPU, the error of a longer stint would be mostly its process's.
 STINT_SECONDS = {"cuda": 0.2, "cpu": BUDGET_SECONDS}
+# The pay for a launch-bound problem comes from its profiles, and the host's noise takes many seconds to average out.
+LAUNCH_BOUND_SECONDS = 0.7
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
@@ -192,10 +194,12 @@ class Stint(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, kind: str, run_seconds_left: float, start_seconds: float) -> None:
+    def __init__(self, kind: str, run_seconds_left: float, start_seconds: float, launch_bound: bool = False) -> None:
         """`start_seconds` is what the submission took to load and warm up, which each new runner would cost again."""
         self._least_stint_seconds = STINT_SECONDS[kind]
         self._left = min(SECONDS[kind], SHARE_OF_RUN_TIMEOUT * run_seconds_left)
+        if launch_bound:
+            self._left = min(self._left, LAUNCH_BOUND_SECONDS)
         self.changes_runners = start_seconds <= START_SHARE_OF_SECONDS * self._left
         self._start_seconds = start_seconds if self.changes_runners else 0.0
         self._overheads: list[float] = []

@@ -18,6 +18,14 @@ from kernelbench_env.languages.base import (
 )
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
+# A first launch needs Triton's. Kernels in Inductor's style need torch's, and a dry run needs the Dynamo in them.
+_SLOW_IMPORTS = (
+    "triton.compiler.code_generator",
+    "triton.experimental.gluon",
+    "torch._inductor.runtime.triton_helpers",
+    "torch._inductor.runtime.triton_heuristics",
+    "torch._inductor.select_algorithm",
+)
 _CANARY = """import torch
 import triton
 import triton.language as tl
@@ -56,9 +64,9 @@ class Triton(KernelLanguage):
             from triton.runtime.cache import triton_key
 
             triton_key()
-            # These take seconds. Kernels in Inductor's style need them, and a dry run needs Dynamo, which they import.
-            for module in ("runtime.triton_helpers", "runtime.triton_heuristics", "select_algorithm"):
-                importlib.import_module(f"torch._inductor.{module}")
+            for module in _SLOW_IMPORTS:
+                with contextlib.suppress(ImportError):
+                    importlib.import_module(module)
             triton.runtime.driver.set_active(CudaDriver())  # compiles a C module
 
     def watch(self, events: LanguageEvents) -> None:

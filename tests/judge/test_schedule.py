@@ -22,9 +22,9 @@ def runners(schedule):
     return len({pair.runner for pair in schedule.pairs})
 
 
-def follow(scatter, kind="cuda", run_seconds=60, start=0.3, kernel_ms=2.0, odd_runners=1.0):
+def follow(scatter, kind="cuda", run_seconds=60, start=0.3, kernel_ms=2.0, odd_runners=1.0, launch_bound=False):
     """The finished schedule and its seconds, at 100 pairs a second."""
-    schedule, total = Schedule(kind, run_seconds, start), 0.0
+    schedule, total = Schedule(kind, run_seconds, start, launch_bound), 0.0
     while not schedule.pairs or schedule.goes_on:
         timed = schedule.stint_seconds
         seconds = timed + (start if schedule.pairs and schedule.changes_runners else 0)
@@ -51,6 +51,10 @@ def test_runners_that_disagree_widen_the_uncertainty_and_bring_more_runners():
 @pytest.mark.parametrize(("run_seconds", "limit"), [(600, 2.5), (8, 2)])
 def test_hopeless_noise_ends_within_the_budget_and_a_quarter_of_the_deadline(run_seconds, limit):
     assert limit - 1 < follow(0.2, run_seconds=run_seconds)[1] <= limit
+
+
+def test_a_launch_bound_problem_is_timed_for_under_a_second():
+    assert follow(0.05, launch_bound=True)[1] < 1 < follow(0.05)[1]
 
 
 @pytest.mark.parametrize("case", [{"kind": "cpu"}, {"kernel_ms": 100.0}])
