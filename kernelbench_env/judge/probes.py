@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
+from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.messages import Step
 from kernelbench_env.judge.reference import Case, Reference
 from kernelbench_env.protocols import FAINT, SPIKED
@@ -40,13 +42,13 @@ def is_fair(reference: Reference, case: Case) -> bool:
     return summands.largest <= _MOST_IF_FAINT
 
 
-def with_summands_in_half(reference: Reference, values: list[Any]) -> Any:
-    """A kernel may keep a product in fp16. On faint inputs it is mostly bias, so a norm magnifies that rounding."""
+def with_products_in_half(reference: Reference, values: list[Any]) -> Any:
+    """A kernel may take a product in fp16. On faint inputs it is mostly bias, so a norm magnifies that rounding."""
     with _InHalf():
         return reference.model(*values)
 
 
-class _AtSums(TorchDispatchMode):
+class _Watching(TorchDispatchMode):
     after_product = False
 
     @classmethod
@@ -56,25 +58,29 @@ class _AtSums(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.strip("_")
         self.after_product |= bool(_PRODUCTS.fullmatch(name))
-        match args:
-            case [torch.Tensor() as summed, *rest] if _SUMS.fullmatch(name) and summed.is_floating_point():
-                args = (self.summand(name, summed) if summed.numel() else summed, *rest)
-        return func(*args, **kwargs or {})
+        return func(*self.arguments(name, args), **kwargs or {})
 
-    def summand(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def arguments(self, name: str, given: Sequence[Any]) -> Sequence[Any]:
         raise NotImplementedError
 
 
-class _Summands(_AtSums):
+class _Summands(_Watching):
+    """Up to the first norm after a product, from which on the values are as large as ever."""
+
     largest, normalised = 0.0, False
 
-    def summand(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not self.normalised:
-            self.largest = max(self.largest, -float(tensor.min()), float(tensor.max()))
+    def arguments(self, name: str, given: Sequence[Any]) -> Sequence[Any]:
+        for summed in tensors_in(given[:1]) if _SUMS.fullmatch(name) and not self.normalised else ():
+            if summed.is_floating_point() and summed.numel():
+                self.largest = max(self.largest, -float(summed.min()), float(summed.max()))
         self.normalised |= self.after_product and bool(_NORMS.fullmatch(name))
-        return tensor
+        return given
 
 
-class _InHalf(_AtSums):
-    def summand(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.half().to(tensor.dtype) if self.after_product else tensor
+class _InHalf(_Watching):
+    """Rounds a product's operands and bias, and whatever is summed after it."""
+
+    def arguments(self, name: str, given: Sequence[Any]) -> Sequence[Any]:
+        count = len(given) if _PRODUCTS.fullmatch(name) else int(self.after_product and bool(_SUMS.fullmatch(name)))
+        rounded = tree_map_only(torch.Tensor, lambda x: x.half().to(x) if x.is_floating_point() else x, given[:count])
+        return [*rounded, *given[count:]]

@@ -101,7 +101,9 @@ def test_faint_inputs_show_an_epsilon_after_a_product_and_allow_for_honest_round
     reference = Reference(problem, make_device())
     case = reference.run(FAINT)
     assert is_fair(reference, case)
-    y = reference.model.conv(case.inputs[0]).to(getattr(torch, dtype)).float()
+    conv, narrow = reference.model.conv, getattr(torch, dtype)
+    operands = (each.to(narrow).float() for each in (case.inputs[0], conv.weight, conv.bias))
+    y = torch.conv2d(*operands).to(narrow).float()
     mean, square = (each.mean((0, 2, 3), keepdim=True) for each in (y, y * y))
     output = ((y - mean) * (square - mean * mean + eps).rsqrt()).mean(3)
     assert (Checker(reference).mismatch([output], case) is None) is right
