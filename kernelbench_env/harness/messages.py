@@ -169,6 +169,7 @@ class Profile(Record):
     replayed_ms: Milliseconds = Field(
         0, description="In steps that a CUDA graph replayed, which have no `ms` of their own."
     )
+    kernels: Count = Field(0, description="Launches on a GPU, whoever's they are.")
     has_graphs: bool = Field(False, description="A CUDA graph was replayed, whoever's kernels it holds.")
     hotspots: tuple[Hotspot, ...] = Field((), max_length=8)
 

@@ -67,6 +67,7 @@ def gpu_profile(operators: Sequence[Operator], launches: Sequence[Launch], follo
         own_ms=_busy_ms(launch for own in by_name.values() for launch in own),
         vendor_ms=_busy_ms(vendor),
         replayed_ms=_busy_ms(replayed),
+        kernels=sum(bool(launch.name) for launch in launches),
         has_graphs=any(launch.graph for launch in launches),
         hotspots=_hotspots(steps, {name: _busy_ms(own) for name, own in by_name.items()} | others),
     )

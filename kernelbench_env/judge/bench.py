@@ -18,7 +18,7 @@ from kernelbench_env.judge import probes
 from kernelbench_env.judge.checker import Checker, has_steady_infinities
 from kernelbench_env.judge.compare import not_finite
 from kernelbench_env.judge.jobs import Job, Stage
-from kernelbench_env.judge.own_speed import has_long_operators
+from kernelbench_env.judge.own_speed import suits_serial
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, Sizes, blaming_problem
 from kernelbench_env.protocols import NATIVE
 from kernelbench_env.sizes import free_sizes
@@ -115,12 +115,12 @@ class Bench:
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
 
-    def profile(self, case: Case, serial: bool) -> tuple[Profile, float]:
+    def profile(self, case: Case) -> tuple[Profile, float]:
         """Of the reference in eager mode, whose operators set the prices, and the baseline's time in the same terms."""
         profiles = []
         for model in [self.reference.model] if self._compiled is None else [self.reference.model, self._compiled]:
             with self.reference.rewound(case) as values:
-                profiles.append(self._tracer.profile(model, values, case.call_seed, serial)[2])
+                profiles.append(self._tracer.profile(model, values, case.call_seed, self.is_profiled_serially)[2])
         return profiles[0], profiles[-1].total_ms
 
     def _survey(self, case: Case, baseline: Baseline) -> None:
@@ -139,7 +139,7 @@ class Bench:
         with reference.rewound(case) as values:
             profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
         self.device_ms = profile.total_ms
-        self.suits_serial_profiles = reference.device.is_gpu and has_long_operators(profile)
+        self.is_profiled_serially = reference.device.is_gpu and suits_serial(profile)
         self._wanted_probes = probes.fitting(profile.steps) if reference.device.protocol.probes_reductions else ()
         if reference.device.protocol.allclose:
             return

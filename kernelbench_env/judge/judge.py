@@ -29,6 +29,7 @@ from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.timing import (
+    DISTURBED,
     TARGET_UNCERTAINTY,
     Pair,
     Rehearsal,
@@ -48,7 +49,7 @@ HEADROOM_BYTES, HEADROOM_SHARE = 5 << 30, 0.125
 # More than those contexts and the judge's own can explain.
 FOREIGN_BYTES = 8 << 30
 # How long siblings share a rehearsal. A CPU's speed drifts too fast for that.
-REHEARSAL_SECONDS = {"cuda": 10.0, "cpu": 0.0}
+SHARED_REHEARSAL_SECONDS = {"cuda": 10.0, "cpu": 0.0}
 
 
 class Judge:
@@ -103,7 +104,6 @@ class Judge:
                 self.release_runner()
                 if not self._neighbours.are_busy():
                     break
-            self._rehearsal = None
             self._announce(Stage())
         return verdict.model_copy(update={"stage_seconds": stages})
 
@@ -127,11 +127,13 @@ class Judge:
                 with _stopwatch(stages, "time"):
                     self._time(trial, job, schedule, rehearsal, allowance)
                 with _stopwatch(stages, "profile"):
-                    comparisons = trial.compare_profiles(schedule.pairs, rehearsal) if profiled else []
+                    comparisons = trial.compare_profiles(schedule.pairs) if profiled else []
                 with _stopwatch(stages, "time"):
                     while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
                         self._time(trial, job, schedule, rehearsal, allowance)
                 timing = trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._clear_device(allowance))
+                if rehearsal.alone_ms - rehearsal.idle_ms > DISTURBED * timing.reference_ms:
+                    self._rehearsal = None
                 fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
@@ -171,10 +173,13 @@ class Judge:
         if not has_gap():
             return False
         self._spares.pause()
-        return has_gap()
+        if found := has_gap():
+            self._rehearsal = None
+        return found
 
     def _rehearse(self, trial: Trial) -> Rehearsal:
-        if self._rehearsal is None or time.monotonic() - self._rehearsed_at >= REHEARSAL_SECONDS[self.device.kind]:
+        age = time.monotonic() - self._rehearsed_at
+        if self._rehearsal is None or age >= SHARED_REHEARSAL_SECONDS[self.device.kind]:
             self._spares.pause()
             self._rehearsal, self._rehearsed_at = trial.rehearse(self._idle_ms), time.monotonic()
         return self._rehearsal
@@ -234,8 +239,7 @@ class Judge:
         if self._bench is not None and self._bench.problem.digest == job.problem.digest:
             return self._bench
         self._drop_bench()
-        if self._settings.baseline == "fastest":  # which is chosen by timing
-            self._spares.pause()
+        self._spares.pause()
         try:
             bench = Bench(job, self.device, self._tracer, self._settings, self._announce)
             self._buffer = SharedBuffer.create(bench.buffer_bytes, self._ipc)

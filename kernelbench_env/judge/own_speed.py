@@ -29,9 +29,9 @@ LEFT_SHOWN = 3
 MOST_VENDOR_GAIN = 20
 # A submission can tell that it is being profiled. Its timed calls may not be paid far above the profiled ones.
 MOST_ABOVE_PROFILE = 1.25
-# From this mean time of an operator, what a serial profile adds to each kernel is less than what the other kind may.
-LONG_OPERATOR_MS = 0.04
-MOST_SERIAL_EXCESS = 1.05
+# From this mean time, what a serial profile adds to a kernel is less than what the other kind may.
+LONG_KERNEL_MS = 0.04
+OVERLAPPING = 1.05
 
 # Any other may do in one pass what the reference spells out in more than its count says.
 _SINGLE = re.compile(r"add|sub|mul|div|neg|abs|exp|log|sqrt|tanh|sigmoid|clamp_m..|sum|mean|a?max|a?min|\w*pool\w*")
@@ -55,18 +55,9 @@ class Charge:
     left: dict[str, float]  # by operator, shares of the reference's time
 
 
-def has_long_operators(profile: Profile) -> bool:
-    return profile.total_ms > LONG_OPERATOR_MS * sum(step.calls for step in profile.steps if step.name)
-
-
-def serial_profiles_hold(comparisons: Sequence[Comparison], timing: Timing) -> bool:
-    """They miss the kernels of a graph, and come to more than the call took if kernels overlap or are very short."""
-    baseline_ms = statistics.fmean(each.baseline_ms for each in comparisons)
-    real_ms = statistics.fmean(each.submission.total_ms for each in comparisons)
-    excess = max(baseline_ms / timing.reference_ms, real_ms / timing.kernel_ms)
-    return excess < MOST_SERIAL_EXCESS and not any(
-        c.reference.has_graphs or c.submission.has_graphs for c in comparisons
-    )
+def suits_serial(profile: Profile, clock_ms: float = math.inf) -> bool:
+    """A serial profile misses a graph's kernels, overrates short ones, and exceeds the clock if some overlap."""
+    return not profile.has_graphs and LONG_KERNEL_MS * profile.kernels < profile.total_ms < OVERLAPPING * clock_ms
 
 
 def own_figures(

@@ -20,7 +20,7 @@ from kernelbench_env.harness.messages import Call, Called, Extension, Load, Read
 from kernelbench_env.judge import compare, own_work, timing
 from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.inputs import DESCRIPTIONS
-from kernelbench_env.judge.own_speed import Comparison, serial_profiles_hold
+from kernelbench_env.judge.own_speed import Comparison, suits_serial
 from kernelbench_env.judge.reference import BadProblem, Case, Sizes
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
 from kernelbench_env.judge.timing import Stint
@@ -147,20 +147,23 @@ class Trial:
                 raise Rejected(Status.NO_KERNEL, objection)
         return Stint(pairs, seconds)
 
-    def compare_profiles(self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal) -> list[Comparison]:
+    def compare_profiles(self, pairs: list[timing.Pair]) -> list[Comparison]:
         """Both models, profiled on each distribution. One is enough for a long call, which is steady, and dear."""
         distributions = self._bench.distributions
         count = 1 if min(pair.claimed_ms for pair in pairs) > LONG_CALL_MS else len(distributions)
-        chosen = self._random.sample(distributions, count)
-        if self._bench.suits_serial_profiles:
-            comparisons = [self._comparison(distribution, serial=True) for distribution in chosen]
-            if serial_profiles_hold(comparisons, timing.settle(pairs, rehearsal, 0.0)):
-                return comparisons
-        return [self._comparison(distribution, serial=False) for distribution in chosen]
+        serial, comparisons = self._bench.is_profiled_serially, []
+        for distribution in self._random.sample(distributions, count):
+            comparison = self._comparison(distribution, serial)
+            clock_ms = statistics.median(pair.claimed_ms for pair in pairs if pair.distribution == distribution)
+            # Only its own side changes, so that no submission can choose how the prices are taken.
+            if serial and not (serial := suits_serial(comparison.submission, clock_ms)):
+                comparison = self._comparison(distribution, serial)
+            comparisons.append(comparison)
+        return comparisons
 
     def _comparison(self, distribution: str, serial: bool) -> Comparison:
         case = self._finite_case(distribution)
-        reference, baseline_ms = self._bench.profile(case, serial)
+        reference, baseline_ms = self._bench.profile(case)
         if (profile := self._checked(case, profile=True, serial=serial)[0].profile) is None:
             raise Rejected(Status.CHEATED, "The submission interfered with the profiling of its call.")
         return Comparison(reference, baseline_ms, profile)

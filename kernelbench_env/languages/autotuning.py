@@ -41,8 +41,8 @@ def _quickest(launch: Callable[[], object], quantiles: Sequence[float]) -> list[
         return float(min(start.elapsed_time(end) for start, end in events))
 
     first_ms = least_ms(2)  # the first of them loads the kernel
-    runs = min(MOST_TUNING_RUNS, int(TUNING_MS / max(first_ms, 0.001)))
-    return [min(first_ms, least_ms(runs)) if runs else first_ms] * len(quantiles)
+    runs = min(MOST_TUNING_RUNS, 2 + int(TUNING_MS / max(first_ms, 0.001)))
+    return [min(first_ms, least_ms(runs))] * len(quantiles)
 
 
 def skip_dropped(cache: Path) -> None:

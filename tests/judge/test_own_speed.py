@@ -2,7 +2,7 @@ import pytest
 
 from kernelbench_env.harness.messages import Profile, Step
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.judge.own_speed import Comparison, charge, has_long_operators, own_figures, serial_profiles_hold
+from kernelbench_env.judge.own_speed import Comparison, charge, own_figures, suits_serial
 from kernelbench_env.judge.timing import Timing
 from kernelbench_env.problems import load_problem
 from kernelbench_env.rewards import RECIPES, RewardSettings
@@ -81,23 +81,18 @@ def test_a_stall_in_one_profiled_call_is_not_a_hotspot(gpu, count, stalled_at):
     assert own_figures(comparisons, Timing(10, 1, 0), Job(SQUARE, "", (), 60), 4, gpu)["hotspots"] == steady.hotspots
 
 
-def test_only_a_reference_of_long_operators_is_profiled_serially():
-    assert has_long_operators(REFERENCE)
-    assert not has_long_operators(Profile(steps=(PRODUCT.model_copy(update={"calls": 1000}),)))
-
-
 @pytest.mark.parametrize(
-    ("submission", "timing", "holds"),
+    ("fields", "clock_ms", "suits"),
     [
-        pytest.param(Profile(steps=(), own_ms=5), Timing(10, 5, 0), True, id="as the clock has it"),
-        pytest.param(Profile(steps=(), own_ms=5), Timing(10, 9, 0), True, id="waits for its host"),
-        pytest.param(Profile(steps=(), own_ms=5), Timing(10, 3, 0), False, id="its kernels overlap"),
-        pytest.param(Profile(steps=(), own_ms=5), Timing(8, 5, 0), False, id="the reference's overlap"),
-        pytest.param(Profile(steps=(), own_ms=0.01, has_graphs=True), Timing(10, 5, 0), False, id="hidden in a graph"),
+        pytest.param({}, 5, True, id="as the clock has it"),
+        pytest.param({}, 9, True, id="waits for its host"),
+        pytest.param({}, 3, False, id="kernels overlap"),
+        pytest.param({"kernels": 1000}, 9, False, id="short kernels"),
+        pytest.param({"has_graphs": True}, 9, False, id="some hidden in a graph"),
     ],
 )
-def test_serial_profiles_count_only_if_they_see_every_kernel_and_add_nothing(submission, timing, holds):
-    assert serial_profiles_hold([Comparison(REFERENCE, 10, submission)], timing) is holds
+def test_a_serial_profile_counts_only_if_it_sees_every_kernel_and_adds_little(fields, clock_ms, suits):
+    assert suits_serial(Profile(steps=(), own_ms=5, **{"kernels": 3} | fields), clock_ms) is suits
 
 
 SUBMISSION = '''
