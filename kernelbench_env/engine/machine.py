@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -64,6 +65,12 @@ class ForkServer:
                 process_group=0,
             )
 
+    def keep_off(self, cores: set[int]) -> None:
+        """With all that it forks, unless that leaves no core. A runner is still pinned to its judge's."""
+        if others := os.sched_getaffinity(0) - cores:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(self._process.pid, others)
+
     def wake(self) -> bool:
         """Says whether it is alive. One that was left stopped would take every device out of service."""
         self._process.send_signal(signal.SIGCONT)
@@ -88,6 +95,7 @@ class Machine:
         self._preparations = SharedCalls[Any]()
         self._server: ForkServer | None = None
         self._pool: JudgePool | None = None
+        self._judges_cores: set[int] = set()
         self.builder = Builder(
             settings.cache_dir, capability=capability, workers=workers, cache_bytes=int(settings.cache_gb * 1e9)
         )
@@ -98,6 +106,8 @@ class Machine:
         await run_all([self._canary(), self._probe()])
 
     async def start_judges(self, assignments: dict[str, Assignment]) -> tuple[JudgePool, DeviceInfo]:
+        # A scout compiles at full priority, and on a judge's core would make honest claims look too short.
+        self._judges_cores = {each.core for each in assignments.values() if each.gpu is not None}
         self._pool = JudgePool(assignments, self._server_socket, self._probe, self._canary)
         # Each judge asks for the canary too. Asking now lets the headers compile while the judges import torch.
         device, _ = await run_all([self._pool.start(), self._canary()])
@@ -117,6 +127,7 @@ class Machine:
             if self._server is not None:
                 self._server.close()
             self._server = ForkServer(self._language, self._models)
+            self._server.keep_off(self._judges_cores)
         return self._server.socket
 
     async def _probe(self) -> str:

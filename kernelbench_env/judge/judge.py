@@ -35,6 +35,7 @@ from kernelbench_env.judge.timing import (
     Rehearsal,
     Schedule,
     Timing,
+    disputed,
     settle,
     uncertainty_of_pay,
 )
@@ -92,31 +93,33 @@ class Judge:
         os.sched_setaffinity(0, {assignment.core})
 
     def grade(self, job: Job) -> Verdict:
-        """Once more if another process began to use the device meanwhile."""
+        """Once more if another process began to use the device meanwhile, or a sibling's rehearsal no longer fits."""
         stages: dict[str, float] = {}
         for _ in range(2):
             with _stopwatch(stages, "start"):
                 watched = self.device.is_gpu and self._neighbours.wait()
-            verdict = self._grade(job, stages)
-            if not watched or verdict.status is not Status.CORRECT:
+            verdict, doubted = self._grade(job, stages)
+            if not (watched or doubted) or verdict.status is not Status.CORRECT:
                 break
             with _stopwatch(stages, "end"):
                 self.release_runner()
-                if not self._neighbours.are_busy():
+                if not (doubted or self._neighbours.are_busy()):
                     break
             self._announce(Stage())
         return verdict.model_copy(update={"stage_seconds": stages})
 
-    def _grade(self, job: Job, stages: dict[str, float]) -> Verdict:
+    def _grade(self, job: Job, stages: dict[str, float]) -> tuple[Verdict, bool]:
+        """Also whether its claimed time was overruled by a rehearsal that was not its own."""
         with _stopwatch(stages, "reference"):
             bench = self.prepare(job)
         with _stopwatch(stages, "start"):
             assert self._buffer is not None
             allowance = self._allowance(bench)
             trial = Trial(bench, self._attach(self._buffer, allowance), self._buffer, job.run_timeout)
-            rehearsal = self._rehearse(trial)
+            earlier, rehearsal = self._rehearsal, self._rehearse(trial)
         self._announce(Stage(submission=True))
         fields: dict[str, Any]
+        doubted = False
         try:
             with self._blaming_hoarder(allowance):
                 with _stopwatch(stages, "check"):
@@ -132,12 +135,13 @@ class Judge:
                     while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
                         self._time(trial, job, schedule, rehearsal, allowance)
                 timing = trial.settle(schedule.pairs, rehearsal, self._ceilings, lambda: self._clear_device(allowance))
-                if rehearsal.alone_ms - rehearsal.idle_ms > DISTURBED * timing.reference_ms:
+                doubted = rehearsal is earlier and disputed(schedule.pairs, rehearsal)
+                if doubted or rehearsal.alone_ms - rehearsal.idle_ms > DISTURBED * timing.reference_ms:
                     self._rehearsal = None
                 fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
-        return Verdict(**fields, own_work=trial.own_work, launched=trial.launched)
+        return Verdict(**fields, own_work=trial.own_work, launched=trial.launched), doubted
 
     def audit(self, job: Job) -> Audit:
         reference_ms = data_bytes = None

@@ -68,7 +68,7 @@ def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, budget: 
     if seconds < STALLED_BUDGET_SECONDS and len(pairs) < 3 * MIN_PAIRS and any(map(_stalled, _by_distribution(pairs))):
         return False
     # More rounds let an honest claim outlast a noisy moment on the host.
-    if any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs)):
+    if disputed(pairs, rehearsal):
         return seconds > max(budget, BUDGET_SECONDS)
     return seconds > budget or (seconds > MIN_SECONDS and standard_error(pairs) <= TARGET_ERROR)
 
@@ -103,6 +103,11 @@ def uncertainty(pairs: Sequence[Pair]) -> float:
 def standard_error(pairs: Sequence[Pair]) -> float:
     """The one that a median would have."""
     return MEDIAN_ERROR_PER_SCATTER * _scatter(pairs) / math.sqrt(len(pairs))
+
+
+def disputed(pairs: Sequence[Pair], rehearsal: Rehearsal) -> bool:
+    """Whether the judge's clock overrules a claim."""
+    return any(_kernel_ms(group, rehearsal) != _claimed_ms(group) for group in _by_distribution(pairs))
 
 
 def disturbed(pairs: Sequence[Pair], alone_ms: float) -> bool:

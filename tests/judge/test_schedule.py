@@ -11,6 +11,7 @@ from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
+from tests.support.kernels import SQUARE, square_solution
 
 
 def draw(count, scatter, kernel_ms, runner):
@@ -146,6 +147,27 @@ async def own_scorer(cache_dir):
 async def test_each_runner_starts_from_a_new_model_and_is_checked(own_scorer, runner, fault, status):
     verdict = await score_with_fault(own_scorer, "cpp", runner, fault, THREE_RUNNERS)
     assert (verdict.status, verdict.launched) == (status, True), verdict.feedback
+
+
+# The judge runs this. Its first rehearsal makes every round look a minute too long, and siblings share it.
+STALE_REHEARSAL = """
+from kernelbench_env.judge import judge, trial
+judge.SHARED_REHEARSAL_SECONDS["cpu"], rehearse = 1000, trial.Trial.rehearse
+
+def once(self, idle_ms):
+    trial.Trial.rehearse = rehearse
+    return rehearse(self, idle_ms)._replace(harness_ms=-60_000)
+
+if __import__("sys").argv[0].endswith("judge_process.py"):
+    trial.Trial.rehearse = once
+"""
+
+
+async def test_no_claim_is_overruled_by_a_siblings_rehearsal(cache_dir):
+    problem = SQUARE.model_copy(update={"source": SQUARE.source + STALE_REHEARSAL})
+    async with open_scorer(ScoringSettings(devices="cpu", cache_dir=cache_dir)) as scorer:
+        first, sibling = [await scorer.score(problem, square_solution()) for _ in range(2)]
+    assert first.kernel_ms > 60_000 > sibling.kernel_ms
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.engine.machine import ForkServer
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import PROBE_SOURCE, Start
+from kernelbench_env.judge.runners import RunnerProcess
 from kernelbench_env.judge.spares import BYTES_PER_SPARE, Spares
 from kernelbench_env.languages import BUNDLED
 
@@ -67,3 +68,14 @@ def test_spares_that_failed_to_start_are_replaced(three_spares, probe):
 def test_a_host_on_which_none_starts_is_reported(three_spares):
     with pytest.raises(HostError, match="before it was given a submission"):
         three_spares(__file__).take()
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_runners_keep_off_a_judges_core_until_they_are_pinned_to_it(probe):
+    cores, (never, interrupt) = os.sched_getaffinity(0), socket.socketpair()
+    with never, interrupt, contextlib.closing(ForkServer(BUNDLED["cpp"])) as server:
+        server.keep_off({min(cores)})
+        with contextlib.closing(RunnerProcess(server.socket, interrupt)) as runner:
+            assert os.sched_getaffinity(runner._pid) == cores - {min(cores)}
+            runner.pin(min(cores))
+            assert os.sched_getaffinity(runner._pid) == {min(cores)}
