@@ -136,12 +136,14 @@ class Bench:
         self.work = work
         if baseline != "eager":
             self._compile(case, only_if_faster=baseline == "fastest")
-        with reference.rewound(case) as values:
-            profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
+        protocol, profile = reference.device.protocol, Profile(steps=())
+        if protocol.needs_own_work or protocol.probes_reductions:
+            with reference.rewound(case) as values:
+                profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
         self.device_ms = profile.total_ms
         self.is_profiled_serially = reference.device.is_gpu and suits_serial(profile)
-        self._wanted_probes = probes.fitting(profile.steps) if reference.device.protocol.probes_reductions else ()
-        if reference.device.protocol.allclose:
+        self._wanted_probes = probes.fitting(profile.steps) if protocol.probes_reductions else ()
+        if protocol.allclose:
             return
         if kinds := not_finite(case.expected):
             self._may_hold = kinds if has_steady_infinities(reference, case) else set()

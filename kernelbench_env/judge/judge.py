@@ -214,8 +214,9 @@ class Judge:
     def _pay_is_in_doubt(
         self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job
     ) -> bool:
-        timing = settle(pairs, rehearsal, 0.0)
-        return not comparisons or self._own_uncertainty(comparisons, timing, job) > TARGET_UNCERTAINTY
+        if not comparisons:
+            return True
+        return self._own_uncertainty(comparisons, settle(pairs, rehearsal, 0.0), job) > TARGET_UNCERTAINTY
 
     def _own_uncertainty(self, comparisons: list[Comparison], timing: Timing, job: Job) -> float:
         return uncertainty_of_pay(timing, lambda moved: self._own(comparisons, moved, job)["own_speedup"])

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import pickle
-import select
 import shutil
 import signal
 import socket
@@ -156,9 +155,11 @@ class RunnerProcess:
 
     @property
     def has_replied(self) -> bool:
-        poller = select.poll()
-        poller.register(self._channel.socket, select.POLLIN)
-        return bool(poller.poll(0))
+        try:
+            self._channel.wait(time.monotonic(), None)
+        except TimeoutError:
+            return False
+        return True
 
     def ready(self) -> Ready:
         reply = self.reply(START_SECONDS)

@@ -154,9 +154,10 @@ class Trial:
         serial, comparisons = self._bench.is_profiled_serially, []
         for distribution in self._random.sample(distributions, count):
             comparison = self._comparison(distribution, serial)
-            clock_ms = statistics.median(pair.claimed_ms for pair in pairs if pair.distribution == distribution)
-            # Only its own side changes, so that no submission can choose how the prices are taken.
-            if serial and not (serial := suits_serial(comparison.submission, clock_ms)):
+            claims = (pair.claimed_ms for pair in pairs if pair.distribution == distribution)
+            if serial and not suits_serial(comparison.submission, statistics.median(claims)):
+                # Only its own side changes, so that no submission can choose how the prices are taken.
+                serial = False
                 comparison = self._comparison(distribution, serial)
             comparisons.append(comparison)
         return comparisons

@@ -132,10 +132,9 @@ class Runner:
             )
         self._guard = Guard(self._tracer)
         self._device.warm_libraries()
-        # Loads the kernels that a trace needs.
-        self._tracer.call(
-            torch.nn.ReLU(), [torch.ones(1 << 16, device=order.device, dtype=self._device.dtype)], 0, True
-        )
+        if self._device.is_gpu:  # loads the kernels that a trace needs
+            ones = torch.ones(1 << 16, device=order.device, dtype=self._device.dtype)
+            self._tracer.call(torch.nn.ReLU(), [ones], 0, trace=True)
 
     def _attach(self, order: Attach) -> None:
         if order.handle is None:
