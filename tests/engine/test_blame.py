@@ -44,6 +44,8 @@ async def test_a_runner_that_gets_a_signal_from_outside_is_replaced(scorer, name
 async def test_time_in_which_the_judge_was_stopped_is_not_the_submissions(scorer):
     async def stop_the_judge(_):
         judge = psutil.Process(scorer._pool._links["cpu"]._process.pid)
+        # On their shared core, the runner can begin its call before the judge has begun to wait for it.
+        await until(lambda: judge.status() == psutil.STATUS_SLEEPING)
         judge.suspend()
         await asyncio.sleep(runners.HELD_UP_SECONDS + 0.5)
         judge.resume()
