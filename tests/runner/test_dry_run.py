@@ -111,6 +111,11 @@ class ModelNew(torch.nn.Module):
 """
 
 
+async def test_a_kernel_is_compiled_for_the_flags_that_the_device_will_have(prepare):
+    source = "source = x.half() if torch.backends.cuda.matmul.allow_tf32 else x"
+    assert len(await prepare(NEEDS_HALF.format(source=source))) == 1
+
+
 async def test_half_weights_stay_half_as_they_do_on_the_device(prepare):
     assert len(await prepare(NEEDS_HALF.format(source="source = self.weight"))) == 1
 
