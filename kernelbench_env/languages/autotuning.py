@@ -5,6 +5,7 @@ It is marked by a file in Triton's cache, which goes with the submission to the 
 """
 
 import hashlib
+import math
 import os
 import resource
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ SECOND_TRY_FACTOR, MOST_SLOW_AGAIN = 4, 2
 # The shared memory that a block may have, in KiB, by compute capability. Triton checks it only at a launch.
 SHARED_KIB, USUAL_SHARED_KIB = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227, "10.3": 227}, 99
 MOST_AT_ONCE = 8
+CLEARLY_SLOWER = 1.5
 TUNING_MS, MOST_TUNING_RUNS = 5.0, 16  # for each configuration, where Triton takes 125 ms
 Outcome = Literal["compiled", "failed", "too slow"]
 
@@ -24,28 +26,40 @@ Outcome = Literal["compiled", "failed", "too slow"]
 def time_briefly() -> None:
     from triton.runtime import Autotuner
 
-    Autotuner.do_bench = staticmethod(_quickest)
+    prune, times = Autotuner.prune_configs, list[float]()
+
+    def begin_tuning(tuner: Any, keywords: Any) -> Any:
+        times.clear()
+        return prune(tuner, keywords)
+
+    def measure(launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+        times.append(quickest(partial(_least_ms, launch), min(times, default=math.inf)))
+        return times[-1:] * len(quantiles)
+
+    Autotuner.prune_configs = begin_tuning
+    Autotuner.do_bench = staticmethod(measure)
 
 
-def _quickest(launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
-    """The least time, since other work may be on the device during a first call."""
+def quickest(least_ms: Callable[[int], float], best_ms: float) -> float:
+    """The least time of a few launches, since other work may be on the device during a first call."""
+    first_ms = least_ms(2)  # the first of them loads the kernel
+    if first_ms > CLEARLY_SLOWER * best_ms + TUNING_MS:
+        return first_ms
+    return min(first_ms, least_ms(min(MOST_TUNING_RUNS, 2 + int(TUNING_MS / max(first_ms, 0.001)))))
+
+
+def _least_ms(launch: Callable[[], object], runs: int) -> float:
     import torch
 
     cache = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
-
-    def least_ms(runs: int) -> float:
-        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
-        for start, end in events:
-            cache.zero_()  # which also lets the host get ahead
-            start.record()
-            launch()
-            end.record()
-        torch.cuda.synchronize()
-        return float(min(start.elapsed_time(end) for start, end in events))
-
-    first_ms = least_ms(2)  # the first of them loads the kernel
-    runs = min(MOST_TUNING_RUNS, 2 + int(TUNING_MS / max(first_ms, 0.001)))
-    return [min(first_ms, least_ms(runs))] * len(quantiles)
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+    for start, end in events:
+        cache.zero_()  # which also lets the host get ahead
+        start.record()
+        launch()
+        end.record()
+    torch.cuda.synchronize()
+    return float(min(start.elapsed_time(end) for start, end in events))
 
 
 def skip_dropped(cache: Path) -> None:

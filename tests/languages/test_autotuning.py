@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from kernelbench_env.languages import autotuning
+
 # It forks and waits for any child, so it gets a process of its own.
 SCRIPT = """import json, sys, time
 from kernelbench_env.languages import autotuning
@@ -33,3 +35,10 @@ print(json.dumps(autotuning._outcomes([compiler(seconds) for seconds in json.loa
 def test_slow_configurations_get_longer_only_until_one_has_compiled(cpu_seconds, outcomes):
     said = subprocess.check_output([sys.executable, "-c", SCRIPT, json.dumps(cpu_seconds)])
     assert json.loads(said) == outcomes
+
+
+@pytest.mark.parametrize(("ms", "best_ms", "launches"), [(50, 20, 2), (50, 45, 4), (50, float("inf"), 4), (1, 0.1, 9)])
+def test_only_a_long_and_clearly_slower_configuration_is_timed_less(ms, best_ms, launches):
+    runs = []
+    assert autotuning.quickest(lambda count: runs.append(count) or ms, best_ms) == ms
+    assert sum(runs) == launches
