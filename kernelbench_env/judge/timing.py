@@ -162,12 +162,16 @@ def _log_speedup(pair: Pair) -> float:
     return math.log(max(pair.reference_ms, SHORTEST_MS) / max(pair.claimed_ms, SHORTEST_MS))
 
 
-def _scatter(pairs: Sequence[Pair]) -> float:
-    """The relative standard deviation of one pair's speedup."""
+def _log_claim(pair: Pair) -> float:
+    return math.log(max(pair.claimed_ms, SHORTEST_MS))
+
+
+def _scatter(pairs: Sequence[Pair], logarithm: Callable[[Pair], float] = _log_speedup) -> float:
+    """The relative standard deviation of one pair's speedup, or of another of its figures."""
     deviations = []
     groups = _by_distribution(pairs) if len(pairs) >= MIN_PAIRS else [list(pairs)]
     for group in groups:
-        ratios = [_log_speedup(pair) for pair in group]
+        ratios = list(map(logarithm, group))
         middle = statistics.median(ratios)
         # The smallest deviation is the median's own.
         deviations += sorted(abs(ratio - middle) for ratio in ratios)[1:]
@@ -180,6 +184,8 @@ SECONDS = {"cuda": 2.5, "cpu": 0.0}
 STINT_SECONDS = {"cuda": 0.2, "cpu": BUDGET_SECONDS}
 # The pay for a launch-bound problem comes from its profiles, and the host's noise takes many seconds to average out.
 LAUNCH_BOUND_SECONDS = 0.7
+# Where only the reference's calls scatter. It runs in the judge, so a new runner would not help.
+STEADY_CLAIMS_SECONDS = 1.0
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
@@ -213,6 +219,9 @@ class Schedule:
 
     def record(self, stint: Stint, seconds: float) -> None:
         """`seconds` is all that the stint took, with any change of runner before it."""
+        if not self.pairs and _scatter(stint.pairs, _log_claim) < TARGET_ERROR:
+            self._left = min(self._left, STEADY_CLAIMS_SECONDS)
+            self.changes_runners, self._start_seconds = False, 0.0
         self._left -= seconds
         self._overheads.append(seconds - stint.seconds + (0.0 if self.pairs else self._start_seconds))
         self._next_seconds = statistics.fmean(self._overheads) + max(stint.seconds, self.stint_seconds)

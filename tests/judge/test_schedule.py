@@ -54,6 +54,14 @@ def test_hopeless_noise_ends_within_the_budget_and_a_quarter_of_the_deadline(run
     assert limit - 1 < follow(0.2, run_seconds=run_seconds)[1] <= limit
 
 
+def test_a_noisy_reference_brings_no_new_runner_and_about_a_second_of_calls():
+    schedule, noise, stints = Schedule("cuda", 60, 0.3), random.Random(0), 0
+    while not schedule.pairs or schedule.goes_on:
+        schedule.record(Stint([Pair(name, noise.gauss(4, 0.1), 2.0, 0.0) for name in "abc" * 3], 0.3), 0.3)
+        stints += 1
+    assert (stints, schedule.changes_runners) == (3, False)
+
+
 def test_a_launch_bound_problem_is_timed_for_under_a_second():
     assert follow(0.05, launch_bound=True)[1] < 1 < follow(0.05)[1]
 
