@@ -196,6 +196,8 @@ class Device:
     def warm_libraries(self) -> None:
         if self.is_gpu:
             x = torch.ones(64, 64, 16, 16, device=self.kind, dtype=self.dtype)  # large enough for tensor cores
-            torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous(), x[:, 0, 0, 0].contiguous()).relu()
+            weight = x[:, 0, 0, 0].contiguous()
+            torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous(), weight).relu()
+            torch.nn.functional.batch_norm(x, None, None, weight, weight, training=True)
             torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
             self.synchronize()

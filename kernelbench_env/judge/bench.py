@@ -69,6 +69,14 @@ class Bench:
         self.alone_ms = statistics.median(times)
         """The baseline's time with no submission on the device."""
 
+    def begin(self) -> None:
+        """Before each submission. It is likely to need the tolerances that the one before it did."""
+        for distribution in self.checker.unsurveyed.difference(self.probes):
+            if case := self.usable_case(distribution):
+                self.checker.survey(case)
+            del case
+        self.checker.begin()
+
     def usable_case(self, distribution: str) -> Case | None:
         """None if the reference refuses this draw, or its output is not finite where that of the problem's own is."""
         try:
@@ -149,7 +157,7 @@ class Bench:
             self._may_hold = kinds if has_steady_infinities(reference, case) else set()
         else:
             # Calibrating is the judge's greatest need for memory. Done now, torch's allocator holds on to enough.
-            self.checker.calibrate(case)
+            self.checker.survey(case)
 
     def _lay_out(self, case: Case) -> tuple[list[Slot], int]:
         updated = len(case.changed) * self.reference.device.protocol.protects_inputs

@@ -174,13 +174,24 @@ class Checker:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
         self._tolerances: dict[str, list[Distance]] = {}
-        self._surveyed: dict[str, list[Distance]] | None = None
+        self._surveyed: dict[str, list[Distance]] = {}
         self._noisy: set[int] = set()  # outputs for which the shortcut has been a waste of time
 
     def begin(self) -> None:
         """Forgets what earlier submissions had measured, or a verdict would depend on which came before it."""
-        self._surveyed = self._tolerances if self._surveyed is None else self._surveyed
         self._tolerances, self._noisy = dict(self._surveyed), set()
+
+    @property
+    def unsurveyed(self) -> set[str]:
+        """The distributions that the last submission had to have measured for itself."""
+        return self._tolerances.keys() - self._surveyed.keys()
+
+    def survey(self, case: Case) -> None:
+        """For every later submission, on a draw that none of them has singled out by failing on it."""
+        self._tolerances.pop(case.distribution, None)
+        self.calibrate(case)
+        if tolerances := self._tolerances.get(case.distribution):
+            self._surveyed[case.distribution] = tolerances
 
     def calibrate(self, case: Case) -> list[Distance]:
         tolerances = calibrate(self._reference, case)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+import numpy
 import torch
 
 from kernelbench_env.judge import compare
@@ -35,7 +36,8 @@ def locate(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> str:
             others = [other for other in range(over.dim()) if other != dim]
             lines[dim][start : start + over.shape[dim]] |= over.any(others) if others else over
         if not first:
-            index = torch.unravel_index(over.flatten().byte().argmax(), over.shape)
+            # Torch's takes two seconds to import SymPy.
+            index = numpy.unravel_index(int(over.flatten().byte().argmax()), over.shape)
             first = [start + int(at) for start, at in zip(starts, index, strict=True)]
     if not wrong:
         return "No element stands out: the error is small, and spread over all of them."

@@ -205,8 +205,7 @@ class Judge:
 
     def _warm_up(self, trial: Trial, job: Job) -> None:
         assert job.code is not None
-        self._spares.replenish()
-        trial.load(job.code, job.extensions, job.compiled)
+        trial.load(job.code, job.extensions, job.compiled, meanwhile=self._spares.replenish)
         trial.check()
         self._spares.pause()
 

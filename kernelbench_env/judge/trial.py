@@ -56,7 +56,7 @@ def _rehearsals() -> Iterator[None]:
 class Trial:
     def __init__(self, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer, run_timeout: float) -> None:
         self._bench, self._buffer = bench, buffer
-        bench.checker.begin()
+        bench.begin()
         self._device = bench.reference.device
         self._protocol = self._device.protocol
         self._call_seconds = max(CALL_SECONDS, run_timeout * CALL_SHARE_OF_TIMEOUT)
@@ -85,13 +85,16 @@ class Trial:
         """Goes on in a new runner, within the same deadline. `load` comes next."""
         self._runners.append(runner)
 
-    def load(self, code: str, extensions: tuple[Extension, ...], compiled: bytes) -> None:
+    def load(
+        self, code: str, extensions: tuple[Extension, ...], compiled: bytes, meanwhile: Callable[[], None]
+    ) -> None:
         reference = self._bench.reference
         reference.reset()
         self._runner.thaw()
         self._extensions = self._runner.hand_over(code, extensions)
         source = self._bench.problem.source
         self._runner.send(Load(source, self._extensions, reference.seed, reference.constants, compiled))
+        meanwhile()
         self._await(Ready, LOAD_SECONDS_FACTOR * self._call_seconds)
         self._runner.freeze()
 

@@ -236,3 +236,18 @@ def test_what_one_submission_had_measured_does_not_excuse_the_next(make_device):
     case = reference.run(SIGNED)
     checker.begin()
     assert checker.mismatch([case.expected[0] * 1.001], case)
+
+
+def test_a_surveyed_tolerance_serves_later_submissions_and_is_not_that_of_a_failed_draw(make_device):
+    reference = Reference(make_problem("return torch.sin(x * self.gain)", init="self.gain = 3000.1"), make_device())
+    checker = Checker(reference)
+    assert checker.mismatch([torch.zeros(64, 64)], reference.run(SIGNED))
+    assert checker.unsurveyed == {SIGNED}
+    reference.model.gain = 300.1
+    checker.survey(reference.run(SIGNED))
+    checker.begin()
+    assert not checker.unsurveyed
+    reference.model.gain = 1.0
+    case = reference.run(SIGNED)
+    assert checker.mismatch([case.expected[0] * 1.0005], case) is None
+    assert checker.mismatch([case.expected[0] * 1.005], case)
