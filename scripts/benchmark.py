@@ -17,16 +17,19 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problems import DEFAULT_DATASET
 from kernelbench_env.scorers import open_scorer
 
+Workloads = dict[str, list[Solution]]
+Runs = dict[str, dict[str, Any]]  # by workload, and then by evaluator
 
-async def ours(workloads: dict[str, list[Solution]], settings: ScoringSettings) -> dict[str, dict[str, Any]]:
-    """One workload after another, in one scorer."""
-    opened, runs = time.monotonic(), {}
+
+async def ours(workloads: Workloads, settings: ScoringSettings, path: Path | None) -> Runs:
+    """One workload after another, in one scorer. Each is saved as it ends, since a run may be interrupted."""
+    opened, runs = time.monotonic(), Runs()
     async with open_scorer(settings) as scorer:
         print(f"Start-up, with any precompiled header, not counted below: {time.monotonic() - opened:.1f} s")
         for name, solutions in workloads.items():
             started = time.monotonic()
             verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
-            runs[name] = {
+            run = {
                 "device": scorer.device.model_dump(),
                 "every": 1,
                 "seconds": time.monotonic() - started,
@@ -34,6 +37,8 @@ async def ours(workloads: dict[str, list[Solution]], settings: ScoringSettings) 
                 "metrics": scorer.metrics(),
                 "results": [verdict.model_dump(mode="json") for verdict in verdicts],
             }
+            runs[name] = {"ours": run}
+            save(path, workloads, runs)
         if reused := scorer.metrics()["verdicts_reused"]:
             print(f"warning: The rates are too high. Solutions that repeat another, and cost nothing: {reused:g}")
     return runs
@@ -66,9 +71,9 @@ def show(solutions: list[Solution], runs: dict[str, Any]) -> None:
         print(f"Agreed on whether it is correct: {sum(agreed)} of the {len(agreed)} that upstream finished")
 
 
-def save(path: Path | None, workloads: dict[str, list[Solution]], runs: dict[str, dict[str, Any]]) -> None:
+def save(path: Path | None, workloads: Workloads, runs: Runs) -> None:
     if path:
-        saved = {name: {"solutions": [each.name for each in workloads[name]], **runs[name]} for name in workloads}
+        saved = {name: {"solutions": [each.name for each in workloads[name]], **runs[name]} for name in runs}
         path.write_text(json.dumps(saved, indent=1))
 
 
@@ -89,8 +94,7 @@ def main() -> None:
         settings = ScoringSettings(
             devices=arguments.devices, protocol=arguments.protocol, cache_dir=arguments.cache_dir or Path(empty)
         )
-        runs = {name: {"ours": run} for name, run in asyncio.run(ours(workloads, settings)).items()}
-    save(arguments.json, workloads, runs)  # upstream takes minutes, and may be interrupted
+        runs = asyncio.run(ours(workloads, settings, arguments.json))
     for name, solutions in workloads.items():
         if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
             jobs = [(each.problem.source, each.code) for each in solutions[:: arguments.upstream_every]]

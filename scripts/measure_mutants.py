@@ -1,4 +1,4 @@
-"""The share of seeded faults that each protocol catches. Prints one JSON line per mutant, then the survivors.
+"""The share of seeded faults that each protocol catches. Prints one JSON line per mutant, and each pass's survivors.
 
 The kernels are a folder's solutions or, with no folder, those in `kernels/` on the CPU and the bundled examples on a
 GPU. Each survivor of `strict` is run beside its kernel. If it changes nothing it is set aside, though only reading it
@@ -56,7 +56,7 @@ async def judged(scorer: Scorer, seeded: Seeded, label: str) -> Status:
     return verdict.status
 
 
-async def measure(scorer: Scorer, seeded: list[Seeded], label: str, report: list[str]) -> list[Seeded]:
+async def measure(scorer: Scorer, seeded: list[Seeded], label: str) -> list[Seeded]:
     """Only of kernels that this scorer finds `correct`. Gives the mutants that compile and change the result."""
     kernels = list({each.solution.name: each.solution for each in seeded}.values())
     verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in kernels))
@@ -68,11 +68,10 @@ async def measure(scorer: Scorer, seeded: list[Seeded], label: str, report: list
     changing = [each for each, _ in counted if each not in idle]
     missed = [each for each, status in counted if status is Status.CORRECT and each not in idle]
     problems = {each.solution.problem.id for each, _ in counted}
-    report.append(f"{label}: {len(counted)} mutants compile, for {len(problems)} problems")
-    report += [f"It catches {len(changing) - len(missed)} of the {len(changing)} that change the result"]
-    report += map(str, missed)
+    print(f"{label}: {len(counted)} mutants compile, for {len(problems)} problems")
+    print(f"It catches {len(changing) - len(missed)} of the {len(changing)} that change the result", *missed, sep="\n")
     if idle:
-        report += [f"{len(idle)} change nothing", *map(str, idle)]
+        print(f"{len(idle)} change nothing", *idle, sep="\n")
     return changing
 
 
@@ -86,18 +85,16 @@ async def main() -> None:
     parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
     arguments = parser.parse_args()
     strict = ScoringSettings(protocol="strict", devices=arguments.devices, cache_dir=arguments.cache_dir)
-    report: list[str] = []
     async with open_scorer(strict) as scorer:  # always, since it finds the mutants that change the result
         solutions = solutions_for(scorer, arguments)
         seeded = [Seeded(each, mutant) for each in solutions for mutant in sampled(each.code, arguments.per_kernel)]
-        changing = await measure(scorer, seeded, "strict", report)
+        changing = await measure(scorer, seeded, "strict")
     if scorer.device.kind == "cuda":
         async with open_scorer(strict.model_copy(update={"precision": "fp32"})) as scorer:
-            await measure(scorer, [each for each in changing if each.effect], "strict in fp32", report)
+            await measure(scorer, [each for each in changing if each.effect], "strict in fp32")
     if "kernelbench" in arguments.protocols:
         async with open_scorer(strict.model_copy(update={"protocol": "kernelbench"})) as scorer:
-            await measure(scorer, changing, "kernelbench", report)
-    print(*report, sep="\n")
+            await measure(scorer, changing, "kernelbench")
 
 
 if __name__ == "__main__":
