@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 COMPILE_SECONDS = 10  # of CPU time, for Triton and again for ptxas
-SECOND_TRY_FACTOR, MOST_SLOW_AGAIN = 4, 2
+LATER_TRY_SECONDS, MOST_SLOW_AGAIN = (40, 200), 2  # a loop of 300 steps, unrolled, takes about two minutes
 # The shared memory that a block may have, in KiB, by compute capability. Triton checks it only at a launch.
 SHARED_KIB, USUAL_SHARED_KIB = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227, "10.3": 227}, 99
 MOST_AT_ONCE = 8
@@ -113,9 +113,11 @@ def _marker(cache: Path, tuner: Any, config: Any) -> Path:
 def _outcomes(calls: Sequence[Callable[[], list[float]]]) -> list[Outcome]:
     """If all are slow they get longer, until one compiles. The autotuner would compile each in turn, without limit."""
     outcomes = _run_limited(calls, COMPILE_SECONDS)
-    slow = [n for n, outcome in enumerate(outcomes) if outcome == "too slow"]
-    if "compiled" not in outcomes and len(slow) > 1:
-        again = _run_limited([calls[n] for n in slow], SECOND_TRY_FACTOR * COMPILE_SECONDS, one_will_do=True)
+    for seconds in LATER_TRY_SECONDS:
+        slow = [n for n, outcome in enumerate(outcomes) if outcome == "too slow"]
+        if "compiled" in outcomes or len(slow) < 2:
+            break
+        again = _run_limited([calls[n] for n in slow], seconds, one_will_do=True)
         for n, outcome in zip(slow, again, strict=True):
             outcomes[n] = outcome
     return outcomes

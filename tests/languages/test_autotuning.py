@@ -19,7 +19,7 @@ def compiler(seconds):
         return [1.0 / seconds]
     return call
 
-autotuning.COMPILE_SECONDS, autotuning.SECOND_TRY_FACTOR, autotuning.MOST_AT_ONCE = 1, 2, 1
+autotuning.COMPILE_SECONDS, autotuning.LATER_TRY_SECONDS, autotuning.MOST_AT_ONCE = 1, (2, 3), 1
 print(json.dumps(autotuning._outcomes([compiler(seconds) for seconds in json.loads(sys.argv[1])])))
 """
 
@@ -29,6 +29,7 @@ print(json.dumps(autotuning._outcomes([compiler(seconds) for seconds in json.loa
     [
         ([1.4, 0.01, 0], ["too slow", "compiled", "failed"]),
         ([99, 0, 1.4, 1.4], ["too slow", "failed", "compiled", "too slow"]),
+        ([2.4, 2.4], ["compiled", "too slow"]),
         ([99, 99, 1.4], ["too slow"] * 3),
     ],
 )
