@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import importlib.util
 import json
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,10 +16,18 @@ from solutions import Solution, device_seconds, read_solutions
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problems import DEFAULT_DATASET
-from kernelbench_env.scorers import open_scorer
+from kernelbench_env.scorers import Scorer, open_scorer
+from kernelbench_env.verdict import Verdict
 
 Workloads = dict[str, list[Solution]]
 Runs = dict[str, dict[str, Any]]  # by workload, and then by evaluator
+
+
+async def scored(scorer: Scorer, solution: Solution) -> Verdict:
+    """Says so at once, which shows the solution that is holding up the rest."""
+    verdict = await scorer.score(solution.problem, solution.code)
+    print("ours:", solution.name, verdict.status, file=sys.stderr, flush=True)
+    return verdict
 
 
 async def ours(workloads: Workloads, settings: ScoringSettings, path: Path | None) -> Runs:
@@ -28,7 +37,7 @@ async def ours(workloads: Workloads, settings: ScoringSettings, path: Path | Non
         print(f"Start-up, with any precompiled header, not counted below: {time.monotonic() - opened:.1f} s")
         for name, solutions in workloads.items():
             started = time.monotonic()
-            verdicts = await asyncio.gather(*(scorer.score(each.problem, each.code) for each in solutions))
+            verdicts = await asyncio.gather(*(scored(scorer, each) for each in solutions))
             run = {
                 "device": scorer.device.model_dump(),
                 "every": 1,
