@@ -28,7 +28,7 @@ STEPS: dict[str, list[tuple[type, str]]] = {
     "load": [(Trial, "load")],
     "inputs and reference": [(Bench, "usable_case")],
     "calls": [(Trial, "_exchange")],
-    "comparing": [(Checker, "mismatch"), (Checker, "calibrate"), (Trial, "_kept_inputs")],
+    "comparing": [(Checker, "mismatch"), (Checker, "survey"), (Trial, "_kept_inputs")],
 }
 
 

@@ -170,6 +170,10 @@ class _Truncation(TorchDispatchMode):
 STEADY_ELEMENTS = 1000
 
 
+def _speaks_for_other_draws(case: Case) -> bool:
+    return not case.sizes and all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected)
+
+
 class Checker:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
@@ -188,14 +192,13 @@ class Checker:
 
     def survey(self, case: Case) -> None:
         """For every later submission, on a draw that none of them has singled out by failing on it."""
-        self._tolerances.pop(case.distribution, None)
-        self.calibrate(case)
-        if tolerances := self._tolerances.get(case.distribution):
-            self._surveyed[case.distribution] = tolerances
+        tolerances = calibrate(self._reference, case)
+        if _speaks_for_other_draws(case):
+            self._surveyed[case.distribution] = self._tolerances[case.distribution] = tolerances
 
     def calibrate(self, case: Case) -> list[Distance]:
         tolerances = calibrate(self._reference, case)
-        if not case.sizes and all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected):
+        if _speaks_for_other_draws(case):
             self._tolerances.setdefault(case.distribution, tolerances)
         return tolerances
 
