@@ -96,7 +96,7 @@ class Preparer:
         return None
 
     def _dry_run(self, runner: RunnerProcess, submission: Submission, capability: str) -> None:
-        runner.send(DryRun(capability, self._settings.precision))
+        runner.send(DryRun(capability, self._settings.protocol, self._settings.precision))
         try:
             runner.reply(DRY_RUN_SECONDS, time.monotonic() + self._settings.build_timeout)
         except Rejected as rejected:

@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness import driver
-from kernelbench_env.protocols import PROTOCOLS
+from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
 from kernelbench_env.verdict import Precision, Protocol
 
 # About half a millisecond. A host that has just woken takes 0.2 ms to launch its first kernel, and that time varies.
@@ -85,6 +85,12 @@ def init_arguments(problem: dict[str, Any]) -> tuple[Sequence[Any], dict[str, An
     return arguments, {}
 
 
+def set_tf32_flags(protocol: GradingProtocol, precision: Precision) -> None:
+    """As both models find them on a GPU."""
+    flags = (False, True) if protocol.torch_defaults else (precision != "fp32",) * 2
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = flags
+
+
 class Device:
     """The one device that this process can see."""
 
@@ -111,10 +117,8 @@ class Device:
         self.reset_flags()
 
     def reset_flags(self) -> None:
-        if self.protocol.torch_defaults:
-            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
-        else:
-            self.allow_tf32(self.precision != "fp32")
+        if self.is_gpu or self.protocol.torch_defaults:
+            set_tf32_flags(self.protocol, self.precision)
 
     def allow_tf32(self, allowed: bool) -> None:
         if self.is_gpu:

@@ -111,6 +111,7 @@ class DryRun:
     """After Scout: call the submission on tensors without data."""
 
     capability: str
+    protocol: Protocol
     precision: Precision
 
 

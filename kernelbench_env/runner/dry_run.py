@@ -64,8 +64,6 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 def dry_run(module: types.ModuleType, problem: dict[str, Any], precision: Precision) -> None:
     vars(torch.cuda).update(synchronize=lambda *_, **__: None)
-    # A kernel may take one of these as a constant, and would be compiled again for the other value.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
     dtype, gpu = DTYPES[precision], _PretendGpu()
     try:
         with torch.no_grad(), torch.device("meta"), gpu:

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from kernelbench_env import confinement
 from kernelbench_env.harness import driver, weights
 from kernelbench_env.harness.buffers import SharedBuffer, sample, span, spec_of, tensors_in
-from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.device import Device, set_tf32_flags
 from kernelbench_env.harness.messages import (
     MAX_FORM_CHARS,
     MAX_OUTPUTS,
@@ -44,6 +44,7 @@ from kernelbench_env.harness.messages import (
 from kernelbench_env.harness.outputs import Output, Unsupported, flatten
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
+from kernelbench_env.protocols import PROTOCOLS
 from kernelbench_env.runner.dry_run import dry_run, pack_caches, unpack_caches
 from kernelbench_env.runner.extensions import Extensions
 from kernelbench_env.runner.tamper import Guard
@@ -155,6 +156,8 @@ class Runner:
         for language in self._languages:
             language.watch(LanguageEvents(self._compiling, lambda _, run, /, *a, **k: run(*a, **k), lambda: None))
             language.compile_only(order.capability)
+        # A kernel may take one as a constant, and would be compiled again for the other value.
+        set_tf32_flags(PROTOCOLS[order.protocol], order.precision)
         try:
             dry_run(self._module, self._problem, order.precision)
         finally:

@@ -26,9 +26,9 @@ async def prepare(cache_dir):
     builder, server = Builder(cache_dir, capability="9.0", workers=1, cache_bytes=10**10), ForkServer(BUNDLED["triton"])
     await builder.build_library(PROBE_SOURCE)
 
-    async def prepare(code, problem=SQUARE, wanted=".cubin"):
+    async def prepare(code, problem=SQUARE, wanted=".cubin", **settings):
         submission = Submission(problem, code)
-        await Preparer(ScoringSettings(), builder, lambda: server.socket, True, 1).prepare(submission)
+        await Preparer(ScoringSettings(**settings), builder, lambda: server.socket, True, 1).prepare(submission)
         names = zipfile.ZipFile(io.BytesIO(submission.compiled)).namelist() if submission.compiled else []
         return [name for name in names if wanted in name]
 
@@ -114,6 +114,12 @@ class ModelNew(torch.nn.Module):
 async def test_a_kernel_is_compiled_for_the_flags_that_the_device_will_have(prepare):
     source = "source = x.half() if torch.backends.cuda.matmul.allow_tf32 else x"
     assert len(await prepare(NEEDS_HALF.format(source=source))) == 1
+
+
+@pytest.mark.parametrize("settings", [{"protocol": "kernelbench"}, {"precision": "fp32"}])
+async def test_a_dry_run_has_tf32_products_off_where_the_device_does(prepare, settings):
+    source = "source = x if torch.backends.cuda.matmul.allow_tf32 else x.half()"
+    assert len(await prepare(NEEDS_HALF.format(source=source), **settings)) == 1
 
 
 async def test_half_weights_stay_half_as_they_do_on_the_device(prepare):
