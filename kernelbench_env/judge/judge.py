@@ -28,13 +28,12 @@ from kernelbench_env.judge.neighbours import Neighbours, has_gap
 from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess
+from kernelbench_env.judge.schedule import STINT_SECONDS, TARGET_UNCERTAINTY, Schedule, can_repeat, with_more_references
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.timing import (
     DISTURBED,
-    TARGET_UNCERTAINTY,
     Pair,
     Rehearsal,
-    Schedule,
     Timing,
     disputed,
     disturbed,
@@ -134,10 +133,8 @@ class Judge:
                 with _stopwatch(stages, "profile"):
                     comparisons = trial.compare_profiles(schedule.pairs, self._prices) if profiled else []
                 with _stopwatch(stages, "time"):
-                    while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
-                        self._time(trial, job, schedule, rehearsal)
-                with _stopwatch(stages, "time"):
-                    timing, doubted = self._settle(trial, schedule.pairs, rehearsal, shared=rehearsal is earlier)
+                    pairs = self._time_further(trial, job, schedule, rehearsal, comparisons)
+                    timing, doubted = self._settle(trial, pairs, rehearsal, shared=rehearsal is earlier)
                 fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
@@ -221,6 +218,21 @@ class Judge:
             self._warm_up(trial, job)
         stint = trial.time(rehearsal, schedule.stint_seconds)
         schedule.record(stint, time.monotonic() - started)
+
+    def _time_further(
+        self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, comparisons: list[Comparison]
+    ) -> list[Pair]:
+        """The pairs that are paid."""
+        while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
+            self._time(trial, job, schedule, rehearsal)
+        pairs = schedule.pairs
+        if disturbed(pairs, rehearsal.alone_ms):
+            # A reference that recovers beside the runner may have met a slow spell on the host, which has now passed.
+            if can_repeat(pairs, trial.seconds_left) and trial.look() <= DISTURBED * rehearsal.alone_ms:
+                return trial.time(rehearsal, STINT_SECONDS[self.device.kind]).pairs
+        elif schedule.ends_with_reference and self._pay_is_in_doubt(pairs, rehearsal, comparisons, job):
+            return with_more_references(pairs, trial.reference_ms)
+        return pairs
 
     def _settle(self, trial: Trial, pairs: list[Pair], rehearsal: Rehearsal, shared: bool) -> tuple[Timing, bool]:
         """Also whether a sibling's rehearsal overruled the submission's time, or any overruled the reference's.

@@ -23,7 +23,7 @@ from kernelbench_env.judge.inputs import DESCRIPTIONS
 from kernelbench_env.judge.own_speed import Comparison, suits_serial
 from kernelbench_env.judge.reference import BadProblem, Case, Sizes
 from kernelbench_env.judge.runners import BuildWanted, Rejected, RunnerProcess
-from kernelbench_env.judge.timing import Stint
+from kernelbench_env.judge.schedule import Stint, enough
 from kernelbench_env.protocols import NATIVE, SHIFTED, WIDEST
 from kernelbench_env.verdict import Status
 
@@ -34,7 +34,7 @@ SLOWEST_KERNEL = 300  # times the reference
 LOAD_SECONDS_FACTOR = 3
 MIN_REHEARSALS, REHEARSAL_SECONDS = 4, 0.04
 TRACE_CHANCE, RANDOM_TRACES = 0.05, 2
-SECOND_LOOKS = 8
+SECOND_LOOKS = 7
 LONG_CALL_MS = 30.0
 STOPPING_SECONDS = 5e-5
 # No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
@@ -141,7 +141,7 @@ class Trial:
         pairs: list[timing.Pair] = []
         distributions = self._bench.distributions
         seconds, traces_left = 0.0, RANDOM_TRACES if self._protocol.needs_own_work else 0
-        while not pairs or (self.own_work != 0 and not timing.enough(pairs, seconds, rehearsal, budget)):
+        while not pairs or (self.own_work != 0 and not enough(pairs, seconds, rehearsal, budget)):
             for distribution in self._random.sample(distributions, len(distributions)):
                 if traces_left and self._random.random() < TRACE_CHANCE:
                     self._round(distribution, trace=True)
@@ -185,15 +185,24 @@ class Trial:
             least_ms = min(ceilings.limit_ms(self._bench.data_bytes, 0), rehearsal.alone_ms) * LEAST_SHARE_OF_LIMIT
         return timing.settle(pairs, rehearsal, least_ms)
 
+    def reference_ms(self, distribution: str) -> float:
+        """Of a call that the submission is not given."""
+        case = self._finite_case(distribution)
+        ms = self._bench.baseline_ms(case)
+        self._bench.reference.forget(case)
+        return ms
+
+    def look(self) -> float:
+        """The reference's time at present."""
+        return statistics.median(
+            self.reference_ms(self._random.choice(self._bench.distributions)) for _ in _rehearsals()
+        )
+
     def second_look(self, pairs: list[timing.Pair], rehearsal: timing.Rehearsal) -> timing.Rehearsal:
         """A reference that is still slow once the runner is gone was slowed by the host, and not by the submission."""
-        bench = self._bench
-        for look in range(SECOND_LOOKS):
-            times = [
-                bench.baseline_ms(self._finite_case(self._random.choice(bench.distributions))) for _ in _rehearsals()
-            ]
-            # The first may still feel the runner's end.
-            if look and not timing.disturbed(pairs, after_ms := statistics.median(times)):
+        self.look()  # which may still feel the runner's end
+        for _ in range(SECOND_LOOKS):
+            if not timing.disturbed(pairs, after_ms := self.look()):
                 return rehearsal._replace(alone_ms=after_ms)
         return rehearsal
 

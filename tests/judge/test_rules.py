@@ -57,15 +57,37 @@ def get_inputs():
 """
 
 
-async def test_a_slow_spell_on_the_host_that_ends_with_the_timing_does_not_cost_the_submission(scorer):
+# One that lasts until the first profile. A second runner would be given a negative time to sleep, and fail.
+SHORT_SPELL = """
+import inspect, psutil
+runners, profiled = set(), []
+
+def get_inputs():
+    runners.update(p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "unlucky")
+    profiled.extend(0 for frame in inspect.stack(0) if frame.function == "compare_profiles")
+    return [torch.rand(64, 64), -1 if len(runners) > 1 else 0.2 if runners and not profiled else 0.02]
+"""
+
+
+async def score_in_spell(scorer, spell):
     def sleeping(code):
         return code.replace(
             "forward(self, x):", "forward(self, x, seconds):\n        __import__('time').sleep(seconds)"
         )
 
-    problem = SQUARE.model_copy(update={"source": sleeping(SQUARE.source) + SPELL})
+    problem = SQUARE.model_copy(update={"source": sleeping(SQUARE.source) + spell})
     named = "import ctypes; ctypes.CDLL(None).prctl(15, b'unlucky', 0, 0, 0)"
-    assert (await scorer.score(problem, sleeping(square_solution(named)))).speedup > 0.5
+    return await scorer.score(problem, sleeping(square_solution(named)))
+
+
+async def test_a_slow_spell_on_the_host_that_ends_with_the_timing_does_not_cost_the_submission(scorer):
+    assert (await score_in_spell(scorer, SPELL)).speedup > 0.5
+
+
+async def test_after_a_slow_spell_that_has_passed_the_same_runner_is_timed_again(scorer):
+    verdict = await score_in_spell(scorer, SHORT_SPELL)
+    assert verdict.status is Status.CORRECT, verdict.feedback
+    assert verdict.kernel_ms < 190
 
 
 async def test_a_compiled_baseline_in_half_precision(cache_dir):

@@ -6,7 +6,8 @@ import uuid
 import pytest
 
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.judge.timing import STINT_SECONDS, Pair, Schedule, Stint, Timing, uncertainty, uncertainty_of_pay
+from kernelbench_env.judge.schedule import STINT_SECONDS, Schedule, Stint, can_repeat, with_more_references
+from kernelbench_env.judge.timing import Pair, Timing, uncertainty, uncertainty_of_pay
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import open_scorer
@@ -54,12 +55,51 @@ def test_hopeless_noise_ends_within_the_budget_and_a_quarter_of_the_deadline(run
     assert limit - 1 < follow(0.2, run_seconds=run_seconds)[1] <= limit
 
 
-def test_a_noisy_reference_brings_no_new_runner_and_about_a_second_of_calls():
-    schedule, noise, stints = Schedule("cuda", 60, 0.3), random.Random(0), 0
-    while not schedule.pairs or schedule.goes_on:
-        schedule.record(Stint([Pair(name, noise.gauss(4, 0.1), 2.0, 0.0) for name in "abc" * 3], 0.3), 0.3)
-        stints += 1
-    assert (stints, schedule.changes_runners) == (3, False)
+def with_noisy_reference(kind="cuda", launch_bound=False, kernel_ms=2.0):
+    schedule, noise = Schedule(kind, 60, 0.3, launch_bound), random.Random(0)
+    schedule.record(Stint([Pair(name, noise.gauss(4, 0.1), kernel_ms, 0.0) for name in "abc" * 3], 0.2), 0.2)
+    return schedule
+
+
+@pytest.mark.parametrize("kernel_ms", [2.0, 200.0])
+def test_a_noisy_reference_gets_calls_of_its_own_and_no_more_pairs(kernel_ms):
+    schedule = with_noisy_reference(kernel_ms=kernel_ms)
+    assert (schedule.goes_on, schedule.ends_with_reference) == (False, True)
+    assert not follow(0.01)[0].ends_with_reference
+
+
+def test_a_reference_whose_time_is_the_hosts_is_only_timed_in_pairs():
+    launch_bound = with_noisy_reference(launch_bound=True)
+    assert (launch_bound.goes_on, launch_bound.ends_with_reference) == (True, False)
+    assert not with_noisy_reference("cpu").ends_with_reference
+
+
+def test_calls_of_the_reference_alone_settle_each_distributions_time(monkeypatch):
+    monkeypatch.setattr("kernelbench_env.judge.schedule.REFERENCE_SECONDS", 600)
+    noise, true_ms, calls = random.Random(0), {"a": 4, "b": 4, "c": 8}, []
+
+    def reference_ms(distribution):
+        calls.append(distribution)
+        return true_ms[distribution] * noise.gauss(1, 0.02)
+
+    pairs = with_more_references([Pair(name, reference_ms(name), 2.0, 0.0) for name in "abc" * 3], reference_ms)
+    assert 100 < len(calls) < 250
+    assert [pair.reference_ms for pair in pairs] == pytest.approx([4, 4, 8] * 3, rel=0.015)
+    assert {pair.claimed_ms for pair in pairs} == {2.0}
+
+
+def test_calls_of_the_reference_alone_end_with_their_budget(monkeypatch):
+    monkeypatch.setattr("kernelbench_env.judge.schedule.REFERENCE_SECONDS", -1)
+    before = with_noisy_reference().pairs
+    after = with_more_references(before, lambda _: 5.0)
+    assert after[0] != before[0]
+    assert after[1:] == before[1:]
+
+
+def test_timing_is_not_repeated_near_the_deadline():
+    pairs = [Pair(name, 4.0, 5000.0, 5002.0) for name in "abc"]
+    assert can_repeat(pairs, 100)
+    assert not can_repeat(pairs, 30)
 
 
 def test_a_launch_bound_problem_is_timed_for_under_a_second():
@@ -126,8 +166,8 @@ def get_init_inputs():
 COUNTED = "calls = []\nimport ctypes; ctypes.CDLL(None).prctl(15, b'counted', 0, 0, 0)\n"
 # The judge builds the reference, so this runs in the judge's process.
 THREE_RUNNERS = (
-    "from kernelbench_env.judge import timing; timing.SECONDS['cpu'] = timing.DISTURBED = 1000; "
-    "timing.Schedule.goes_on = property(lambda self: self.pairs[-1].runner < 2)"
+    "from kernelbench_env.judge import schedule, timing; schedule.SECONDS['cpu'] = timing.DISTURBED = 1000; "
+    "schedule.Schedule.goes_on = property(lambda self: self.pairs[-1].runner < 2)"
 )
 
 
@@ -187,7 +227,7 @@ async def test_no_claim_is_overruled_by_a_siblings_rehearsal(cache_dir):
 @pytest.mark.parametrize(("runner", "status"), [(2, Status.WRONG), (100, Status.CORRECT)])
 async def test_a_noisy_kernel_on_a_gpu_gets_further_runners(cache_dir, runner, status):
     # Whether a second runner fits in the usual time depends on the host's speed.
-    ample = "from kernelbench_env.judge import timing; timing.SECONDS['cuda'] = timing.LAUNCH_BOUND_SECONDS = 5"
+    ample = "from kernelbench_env.judge import schedule; schedule.SECONDS['cuda'] = schedule.LAUNCH_BOUND_SECONDS = 5"
     async with open_scorer(ScoringSettings(devices="cuda:0", language="triton", cache_dir=cache_dir)) as scorer:
         verdict = await score_with_fault(scorer, "triton", runner, "x = x + 1", ample)
     assert verdict.status is status, verdict.feedback

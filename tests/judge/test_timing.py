@@ -1,6 +1,7 @@
 import pytest
 
-from kernelbench_env.judge.timing import Pair, Rehearsal, enough, settle
+from kernelbench_env.judge.schedule import enough
+from kernelbench_env.judge.timing import Pair, Rehearsal, settle
 
 REHEARSAL = Rehearsal(idle_ms=0.01, harness_ms=2.0, alone_ms=4.01)
 
@@ -39,6 +40,17 @@ def test_calls_are_averaged_and_stalls_in_under_half_of_them_are_ignored():
     calls = pairs(1.91, cycles=2) + pairs(2.01, cycles=3) + pairs(2.21, cycles=1)
     assert settle(calls + pairs(5.01, cycles=4), REHEARSAL, 0).kernel_ms == pytest.approx(2)
     assert settle(calls + pairs(5.01, cycles=7), REHEARSAL, 0).kernel_ms == pytest.approx(5)
+
+
+def test_both_times_come_from_the_same_side_of_a_slow_spell():
+    quiet, slowed, at_its_start = pairs(2.01, cycles=4), pairs(4.01, reference=8.01, cycles=4), pairs(4.01, cycles=1)
+    timing = settle(quiet + at_its_start + slowed, REHEARSAL._replace(alone_ms=8), 0)
+    assert timing.reference_ms / timing.kernel_ms == pytest.approx(2)
+
+
+def test_a_spell_that_slows_both_models_alike_is_no_stall():
+    assert enough(pairs(2, cycles=1) + pairs(4, reference=8, cycles=2), 0.7, REHEARSAL)
+    assert not enough(pairs(2, cycles=1) + pairs(20, reference=8, cycles=2), 0.7, REHEARSAL)
 
 
 def test_timing_goes_on_while_most_calls_of_one_distribution_stalled():

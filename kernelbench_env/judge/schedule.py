@@ -1,0 +1,156 @@
+"""How long a submission is timed. Imports no torch.
+
+A process keeps the memory that it was dealt, on the host and on the device, and with it an error that more calls do not
+average out. So noisy times are measured in several stints, each in a new runner.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from kernelbench_env.judge.timing import (
+    DISTURBED,
+    MIN_PAIRS,
+    SHORTEST_MS,
+    TARGET_ERROR,
+    Pair,
+    Rehearsal,
+    by_distribution,
+    disputed,
+    scatter,
+    standard_error,
+    typical,
+    uncertainty,
+)
+
+MIN_SECONDS, BUDGET_SECONDS = 0.1, 0.6
+# Among a few calls, stalls such as a heap's growth can be the majority, and the scatter does not show it.
+STALLED, STALLED_BUDGET_SECONDS = 1.5, 1.8
+MAX_PAIRS = 300
+# Fewer will do if each distribution's calls agree this well, since then none of them has stalled.
+STEADY_PAIRS, STEADY = 6, 1.005
+SLOW_SPEEDUP, SLOW_MS = 0.1, 100.0
+# On the CPU device every call is noisy, and more runners would double the cost of every verdict.
+SECONDS = {"cuda": 2.5, "cpu": 0.0}
+# On a GPU, the error of a longer stint would be mostly its process's.
+STINT_SECONDS = {"cuda": 0.2, "cpu": BUDGET_SECONDS}
+# The pay for a launch-bound problem comes from its profiles, and the host's noise takes many seconds to average out.
+LAUNCH_BOUND_SECONDS = 0.9  # with the submission's loading and warm-up, which for a deep net are most of that
+REFERENCE_SECONDS = 0.4  # for calls of the reference alone
+SHARE_OF_RUN_TIMEOUT = 0.25
+START_SHARE_OF_SECONDS = 0.25
+TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
+
+
+def enough(pairs: Sequence[Pair], seconds: float, rehearsal: Rehearsal, budget: float = BUDGET_SECONDS) -> bool:
+    """Whether a stint may end. Asked each time that every distribution has had a call."""
+    if len(pairs) < MIN_PAIRS:
+        if len(pairs) >= 3 and min(pair.claimed_ms for pair in pairs) > SLOW_MS and (is_slow(pairs) or seconds > 3):
+            return True
+        steady = len(pairs) >= STEADY_PAIRS and all(map(_steady, by_distribution(pairs)))
+        if not steady or standard_error(pairs) > TARGET_ERROR:
+            return False
+    if len(pairs) >= MAX_PAIRS:
+        return True
+    if seconds < STALLED_BUDGET_SECONDS and len(pairs) < 3 * MIN_PAIRS and any(map(_stalled, by_distribution(pairs))):
+        return False
+    # More rounds let an honest claim outlast a noisy moment on the host.
+    if disputed(pairs, rehearsal):
+        return seconds > max(budget, BUDGET_SECONDS)
+    return seconds > budget or (seconds > MIN_SECONDS and standard_error(pairs) <= TARGET_ERROR)
+
+
+def is_slow(pairs: Sequence[Pair]) -> bool:
+    """So far behind the reference that a percent does not matter."""
+    return min(pair.reference_ms for pair in pairs) < SLOW_SPEEDUP * min(pair.claimed_ms for pair in pairs)
+
+
+def can_repeat(pairs: Sequence[Pair], run_seconds_left: float) -> bool:
+    """Without coming near the submission's deadline."""
+    return sum(pair.round_ms for pair in pairs) / 1000 < SHARE_OF_RUN_TIMEOUT * run_seconds_left
+
+
+class Stint(NamedTuple):
+    pairs: list[Pair]
+    seconds: float  # of those pairs alone, without traced calls
+
+
+class Schedule:
+    def __init__(self, kind: str, run_seconds_left: float, start_seconds: float, launch_bound: bool = False) -> None:
+        """`start_seconds` is what the submission took to load and warm up, which each new runner would cost again."""
+        self._least_stint_seconds = STINT_SECONDS[kind]
+        self._left = min(SECONDS[kind], SHARE_OF_RUN_TIMEOUT * run_seconds_left)
+        if launch_bound:
+            self._left = min(self._left, LAUNCH_BOUND_SECONDS - start_seconds)
+        self.changes_runners = start_seconds <= START_SHARE_OF_SECONDS * self._left
+        self._start_seconds = start_seconds if self.changes_runners else 0.0
+        # On the host, calls that follow one another find warmer caches than those between a runner's turns.
+        self._calls_reference_alone = kind == "cuda" and not launch_bound
+        self._overheads: list[float] = []
+        self._next_seconds = 0.0
+        self.pairs: list[Pair] = []
+
+    def record(self, stint: Stint, seconds: float) -> None:
+        """`seconds` is all that the stint took, with any change of runner before it."""
+        self._left -= seconds
+        self._overheads.append(seconds - stint.seconds + (0.0 if self.pairs else self._start_seconds))
+        self._next_seconds = statistics.fmean(self._overheads) + max(stint.seconds, self.stint_seconds)
+        self.pairs += stint.pairs
+
+    @property
+    def stint_seconds(self) -> float:
+        """No less is spent on timed calls than on what surrounds them."""
+        return max(self._least_stint_seconds, min(self._overheads, default=0.0))
+
+    @property
+    def ends_with_reference(self) -> bool:
+        """Where it scatters more than the submission. Its calls are cheap, and a new runner would not steady them."""
+        references, claims = _references_only(self.pairs), _claims_only(self.pairs)
+        return self._calls_reference_alone and scatter(references) > scatter(claims)
+
+    @property
+    def goes_on(self) -> bool:
+        if self._next_seconds > self._left or is_slow(self.pairs):
+            return False
+        pairs = _claims_only(self.pairs) if self.ends_with_reference else self.pairs
+        if self.changes_runners:
+            return uncertainty(pairs) > TARGET_UNCERTAINTY
+        return standard_error(pairs) > TARGET_ERROR
+
+
+def with_more_references(pairs: Sequence[Pair], reference_ms: Callable[[str], float]) -> list[Pair]:
+    """Each pair's reference time is averaged with further calls on its distribution, until it is known well enough."""
+    deadline = time.monotonic() + REFERENCE_SECONDS
+    times = [[pair.reference_ms] for pair in pairs]
+    for pair, own in itertools.cycle(zip(pairs, times, strict=True)):
+        own.append(reference_ms(pair.distribution))
+        if time.monotonic() > deadline:
+            break
+        if own is times[-1]:
+            calls = [replace(p, reference_ms=ms) for p, each in zip(pairs, times, strict=True) for ms in each]
+            if standard_error(_references_only(calls)) <= TARGET_ERROR:
+                break
+    return [replace(pair, reference_ms=typical(own)) for pair, own in zip(pairs, times, strict=True)]
+
+
+def _steady(group: Sequence[Pair]) -> bool:
+    sides = [pair.reference_ms for pair in group], [pair.claimed_ms for pair in group]
+    return all(max(times) <= STEADY * min(times) for times in sides)
+
+
+def _stalled(group: Sequence[Pair]) -> bool:
+    """Not where both models were slowed alike, which leaves the speedup as it was."""
+    sides = [pair.reference_ms for pair in group], [pair.claimed_ms for pair in group]
+    less, more = sorted(typical(times) / max(min(times), SHORTEST_MS) for times in sides)
+    return more > max(STALLED, DISTURBED * less)
+
+
+def _claims_only(pairs: Sequence[Pair]) -> list[Pair]:
+    return [replace(pair, reference_ms=1.0) for pair in pairs]
+
+
+def _references_only(pairs: Sequence[Pair]) -> list[Pair]:
+    return [replace(pair, claimed_ms=1.0) for pair in pairs]
