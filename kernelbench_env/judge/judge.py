@@ -8,6 +8,7 @@ import re
 import socket
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,6 +51,7 @@ logger = logging.getLogger(__name__)
 SHARED_REHEARSAL_SECONDS = {"cuda": 10.0, "cpu": 0.0}
 # After these, a look for neighbours also serves the next verdict, which could not look until this runner had ended.
 LEAVES_DEVICE_IDLE = (Status.CORRECT, Status.WRONG, Status.NO_KERNEL)
+UNSEEN_ERROR = 0.01  # in the reference's time, which the scatter of a few calls need not show
 SHORT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)
 
 
@@ -230,7 +232,7 @@ class Judge:
             # A reference that recovers beside the runner may have met a slow spell on the host, which has now passed.
             if can_repeat(pairs, trial.seconds_left) and trial.look() <= DISTURBED * rehearsal.alone_ms:
                 return trial.time(rehearsal, STINT_SECONDS[self.device.kind]).pairs
-        elif schedule.ends_with_reference and self._pay_is_in_doubt(pairs, rehearsal, comparisons, job):
+        elif schedule.ends_with_reference and self._pay_is_in_doubt(pairs, rehearsal, comparisons, job, UNSEEN_ERROR):
             return with_more_references(pairs, trial.reference_ms)
         return pairs
 
@@ -251,11 +253,14 @@ class Judge:
         return timing, doubted
 
     def _pay_is_in_doubt(
-        self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job
+        self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job, least: float = 0.0
     ) -> bool:
+        """If the clock's uncertainty is at least `least`."""
         if not comparisons:
             return True
-        return self._own_uncertainty(comparisons, settle(pairs, rehearsal, 0.0), job) > TARGET_UNCERTAINTY
+        timing = settle(pairs, rehearsal, 0.0)
+        timing = replace(timing, uncertainty=max(timing.uncertainty, least))
+        return self._own_uncertainty(comparisons, timing, job) > TARGET_UNCERTAINTY
 
     def _own_uncertainty(self, comparisons: list[Comparison], timing: Timing, job: Job) -> float:
         return uncertainty_of_pay(timing, lambda moved: self._own(comparisons, moved, job)["own_speedup"])

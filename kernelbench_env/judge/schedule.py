@@ -4,7 +4,7 @@ A process keeps the memory that it was dealt, on the host and on the device, and
 average out. So noisy times are measured in several stints, each in a new runner.
 """
 
-import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -40,6 +40,7 @@ STINT_SECONDS = {"cuda": 0.2, "cpu": BUDGET_SECONDS}
 # The pay for a launch-bound problem comes from its profiles, and the host's noise takes many seconds to average out.
 LAUNCH_BOUND_SECONDS = 0.9  # with the submission's loading and warm-up, which for a deep net are most of that
 REFERENCE_SECONDS = 0.4  # for calls of the reference alone
+SHORT_REFERENCE_MS, SHORT_REFERENCE_CALLS = 1.0, 27  # nine can all miss the rarer of its times
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
@@ -106,34 +107,58 @@ class Schedule:
         return max(self._least_stint_seconds, min(self._overheads, default=0.0))
 
     @property
-    def ends_with_reference(self) -> bool:
-        """Where it scatters more than the submission. Its calls are cheap, and a new runner would not steady them."""
-        references, claims = _references_only(self.pairs), _claims_only(self.pairs)
-        return self._calls_reference_alone and scatter(references) > scatter(claims)
-
-    @property
     def goes_on(self) -> bool:
         if self._next_seconds > self._left or is_slow(self.pairs):
             return False
-        pairs = _claims_only(self.pairs) if self.ends_with_reference else self.pairs
+        pairs = _claims_only(self.pairs) if self._reference_scatters else self.pairs
         if self.changes_runners:
             return uncertainty(pairs) > TARGET_UNCERTAINTY
         return standard_error(pairs) > TARGET_ERROR
 
+    @property
+    def ends_with_reference(self) -> bool:
+        """With calls of it alone. They are cheap, and a new runner would not steady them."""
+        return self._reference_scatters and not _ReferenceTimes(self.pairs).are_enough
+
+    @property
+    def _reference_scatters(self) -> bool:
+        more = scatter([replace(pair, claimed_ms=1.0) for pair in self.pairs]) > scatter(_claims_only(self.pairs))
+        return self._calls_reference_alone and (more or _ReferenceTimes(self.pairs).are_short)
+
 
 def with_more_references(pairs: Sequence[Pair], reference_ms: Callable[[str], float]) -> list[Pair]:
-    """Each pair's reference time is averaged with further calls on its distribution, until it is known well enough."""
-    deadline = time.monotonic() + REFERENCE_SECONDS
-    times = [[pair.reference_ms] for pair in pairs]
-    for pair, own in itertools.cycle(zip(pairs, times, strict=True)):
-        own.append(reference_ms(pair.distribution))
-        if time.monotonic() > deadline:
-            break
-        if own is times[-1]:
-            calls = [replace(p, reference_ms=ms) for p, each in zip(pairs, times, strict=True) for ms in each]
-            if standard_error(_references_only(calls)) <= TARGET_ERROR:
-                break
-    return [replace(pair, reference_ms=typical(own)) for pair, own in zip(pairs, times, strict=True)]
+    """Each has the mean of all the reference's calls on its distribution, once that is known well enough."""
+    times, deadline = _ReferenceTimes(pairs), time.monotonic() + REFERENCE_SECONDS
+    while not times.are_enough and time.monotonic() < deadline:
+        for distribution, calls in times.calls.items():
+            calls.append(reference_ms(distribution))
+    means, error = {name: statistics.fmean(calls) for name, calls in times.unstalled.items()}, times.error
+    return [replace(pair, reference_ms=means[pair.distribution], reference_error=error) for pair in pairs]
+
+
+class _ReferenceTimes:
+    """A library's kernel may take either of two times, a few percent apart. So only stalls are left out of the mean."""
+
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self.calls = {group[0].distribution: [pair.reference_ms for pair in group] for group in by_distribution(pairs)}
+        self.are_short = min(pair.reference_ms for pair in pairs) < SHORT_REFERENCE_MS
+
+    @property
+    def unstalled(self) -> dict[str, list[float]]:
+        limits = {name: DISTURBED * statistics.median(calls) for name, calls in self.calls.items()}
+        return {name: [ms for ms in calls if ms <= limits[name]] for name, calls in self.calls.items()}
+
+    @property
+    def error(self) -> float:
+        """Of the mean, and relative to it."""
+        groups = [(calls, max(statistics.fmean(calls), SHORTEST_MS)) for calls in self.unstalled.values()]
+        squares = [(ms / mean - 1) ** 2 for calls, mean in groups for ms in calls]
+        return math.sqrt(statistics.fmean(squares) / max(1, len(squares) - len(groups)))
+
+    @property
+    def are_enough(self) -> bool:
+        too_few = self.are_short and sum(map(len, self.calls.values())) < SHORT_REFERENCE_CALLS
+        return not too_few and self.error <= TARGET_ERROR
 
 
 def _steady(group: Sequence[Pair]) -> bool:
@@ -150,7 +175,3 @@ def _stalled(group: Sequence[Pair]) -> bool:
 
 def _claims_only(pairs: Sequence[Pair]) -> list[Pair]:
     return [replace(pair, reference_ms=1.0) for pair in pairs]
-
-
-def _references_only(pairs: Sequence[Pair]) -> list[Pair]:
-    return [replace(pair, claimed_ms=1.0) for pair in pairs]

@@ -30,6 +30,7 @@ class Pair:
     claimed_ms: float  # by the runner
     round_ms: float  # by the judge: from before the inputs could be seen until it had sampled the output
     runner: int = 0
+    reference_error: float = 0.0  # relative, where `reference_ms` is the mean of many calls
 
 
 class Rehearsal(NamedTuple):
@@ -66,7 +67,8 @@ def uncertainty(pairs: Sequence[Pair]) -> float:
     disagreement = statistics.stdev(speedups) if len(runners) > 1 else 0.0
     of_process = math.hypot(UNCERTAINTY_FLOOR, min(FLOOR_SHARE_OF_SCATTER * scatter(pairs), MOST_FROM_SCATTER))
     root = math.sqrt(len(runners))
-    return max(math.hypot(standard_error(pairs), of_process / root), disagreement / root)
+    of_calls = max(math.hypot(standard_error(pairs), of_process / root), disagreement / root)
+    return math.hypot(of_calls, max(pair.reference_error for pair in pairs))
 
 
 def standard_error(pairs: Sequence[Pair]) -> float:

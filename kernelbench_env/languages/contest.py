@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 TIE, MOST_ROUNDS = 1.005, 5
+FAR_BEHIND = 1.15  # only this puts one out in the first quiet round, whose first turn can be several percent slow
 SHORT_MS, SHORT_LAUNCHES = 1.0, 3
 HEAD_START_MS, CYCLES_PER_MS = 0.2, 2_000_000
 
@@ -48,8 +49,9 @@ def winner(turns: Sequence[Callable[[], Sequence[float]]], await_quiet: Callable
         best_ms = min(times.values())
         behind = {n for n, ms in times.items() if ms > TIE * best_ms}
         if played:
-            least = {n: min(least[n], ms) for n, ms in times.items() if n not in behind & was_behind}
-            if behind == was_behind:
+            out = {n for n in behind & was_behind if played > 1 or times[n] > FAR_BEHIND * best_ms}
+            least = {n: min(least[n], ms) for n, ms in times.items() if n not in out}
+            if played > 1 and behind == was_behind:
                 break
         was_behind = behind & least.keys()
     return min(least, key=least.__getitem__)

@@ -74,26 +74,31 @@ def test_a_reference_whose_time_is_the_hosts_is_only_timed_in_pairs():
     assert not with_noisy_reference("cpu").ends_with_reference
 
 
-def test_calls_of_the_reference_alone_settle_each_distributions_time(monkeypatch):
+@pytest.mark.parametrize(("reference_ms", "expected"), [(0.4, True), (4.0, False)])
+def test_only_a_short_reference_is_called_again_though_its_few_calls_agree(reference_ms, expected):
+    schedule = Schedule("cuda", 60, 0.3)
+    schedule.record(Stint([Pair(name, reference_ms, 2.0, 0.0) for name in "abc" * 3], 0.2), 0.2)
+    assert schedule.ends_with_reference is expected
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_reference_with_two_times_and_stalls_comes_to_each_distributions_mean(monkeypatch, seed):
     monkeypatch.setattr("kernelbench_env.judge.schedule.REFERENCE_SECONDS", 600)
-    noise, true_ms, calls = random.Random(0), {"a": 4, "b": 4, "c": 8}, []
+    noise, usual_ms = random.Random(seed), {"a": 0.4, "b": 0.4, "c": 0.8}
 
     def reference_ms(distribution):
-        calls.append(distribution)
-        return true_ms[distribution] * noise.gauss(1, 0.02)
+        return usual_ms[distribution] * noise.choices([0.975, 1.025, 3], [9, 9, 1])[0]
 
-    pairs = with_more_references([Pair(name, reference_ms(name), 2.0, 0.0) for name in "abc" * 3], reference_ms)
-    assert 100 < len(calls) < 250
-    assert [pair.reference_ms for pair in pairs] == pytest.approx([4, 4, 8] * 3, rel=0.015)
+    pairs = with_more_references([Pair(name, 1.025 * usual_ms[name], 2.0, 0.0) for name in "abc" * 3], reference_ms)
+    assert [pair.reference_ms for pair in pairs] == pytest.approx([0.4, 0.4, 0.8] * 3, rel=0.012)
     assert {pair.claimed_ms for pair in pairs} == {2.0}
 
 
-def test_calls_of_the_reference_alone_end_with_their_budget(monkeypatch):
+def test_what_the_budget_leaves_unknown_of_the_reference_stays_in_the_uncertainty(monkeypatch):
     monkeypatch.setattr("kernelbench_env.judge.schedule.REFERENCE_SECONDS", -1)
-    before = with_noisy_reference().pairs
-    after = with_more_references(before, lambda _: 5.0)
-    assert after[0] != before[0]
-    assert after[1:] == before[1:]
+    pairs = [Pair(name, ms, 2.0, 0.0) for name in "abc" for ms in (3.9, 4.0, 4.1)]
+    pairs = with_more_references(pairs, lambda _: pytest.fail("There was no time for a call."))
+    assert uncertainty(pairs) == pytest.approx(0.025 / 3, rel=0.05)
 
 
 def test_timing_is_not_repeated_near_the_deadline():

@@ -22,11 +22,16 @@ def play(*rows):
 
 
 @pytest.mark.parametrize(
-    ("rows", "winner"),
-    [([[9], [3], [3.1]], 1), ([[3.001], [3], [50]], 1), ([[math.inf], [3]], 1), ([[math.inf], [math.inf]], 0)],
+    ("rows", "winner", "turns"),
+    [
+        ([[9], [3], [3.1]], 1, [2, 3, 3]),
+        ([[3.001], [3], [50]], 1, [3, 3, 2]),
+        ([[math.inf], [3]], 1, [2, 2]),
+        ([[math.inf], [math.inf]], 0, [3, 3]),
+    ],
 )
-def test_two_rounds_decide_on_a_quiet_device(rows, winner):
-    assert play(*rows) == (winner, [2] * len(rows))
+def test_on_a_quiet_device_two_rounds_decide_and_a_third_if_it_is_close(rows, winner, turns):
+    assert play(*rows) == (winner, turns)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,7 @@ def test_two_rounds_decide_on_a_quiet_device(rows, winner):
         ([40, 2.4], [2.5]),  # a stall in either turn
         ([2.4, 40, 2.4], [2.5]),
         ([2.6, 2.6, 2.4], [2.7, 2.5]),  # other work, which ends in the middle of a round
+        ([13, 1.55, 1.45], [4.3, 1.51]),  # a slow first turn in both of the first rounds
         ([2.4], [0.5, 2.5]),  # an estimate that is too low
     ],
 )
