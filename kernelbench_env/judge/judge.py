@@ -129,13 +129,16 @@ class Judge:
                     self._warm_up(trial, job)
                 profiled, left = self.device.protocol.needs_own_work, trial.seconds_left
                 launch_bound = profiled and self.device.is_gpu and bench.is_launch_bound(rehearsal.alone_ms)
-                schedule = Schedule(self.device.kind, left, job.run_timeout - left, launch_bound)
+                schedule = Schedule(self.device.kind, left, job.run_timeout - left, launch_bound, profiled)
                 with _stopwatch(stages, "time"):
                     self._time(trial, job, schedule, rehearsal)
                 with _stopwatch(stages, "profile"):
                     comparisons = trial.compare_profiles(schedule.pairs, self._prices) if profiled else []
                 with _stopwatch(stages, "time"):
                     pairs = self._time_further(trial, job, schedule, rehearsal, comparisons)
+                    if self._spell_has_passed(trial, pairs, rehearsal):
+                        pairs, self._prices = trial.time(rehearsal, STINT_SECONDS[self.device.kind]).pairs, {}
+                        comparisons = trial.compare_profiles(pairs, self._prices) if profiled else []
                     timing, doubted = self._settle(trial, pairs, rehearsal, shared=rehearsal is earlier)
                 fields = self._paid(timing, comparisons, bench, job)
         except Rejected as rejected:
@@ -224,17 +227,19 @@ class Judge:
     def _time_further(
         self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, comparisons: list[Comparison]
     ) -> list[Pair]:
-        """The pairs that are paid."""
+        """All the pairs, once more calls would not change the pay or there is no time for them."""
         while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
             self._time(trial, job, schedule, rehearsal)
         pairs = schedule.pairs
-        if disturbed(pairs, rehearsal.alone_ms):
-            # A reference that recovers beside the runner may have met a slow spell on the host, which has now passed.
-            if can_repeat(pairs, trial.seconds_left) and trial.look() <= DISTURBED * rehearsal.alone_ms:
-                return trial.time(rehearsal, STINT_SECONDS[self.device.kind]).pairs
-        elif schedule.ends_with_reference and self._pay_is_in_doubt(pairs, rehearsal, comparisons, job, UNSEEN_ERROR):
+        wanted = schedule.ends_with_reference and not disturbed(pairs, rehearsal.alone_ms)
+        if wanted and self._pay_is_in_doubt(pairs, rehearsal, comparisons, job, UNSEEN_ERROR):
             return with_more_references(pairs, trial.reference_ms)
         return pairs
+
+    def _spell_has_passed(self, trial: Trial, pairs: list[Pair], rehearsal: Rehearsal) -> bool:
+        """Whether the reference was slowed and has recovered beside the runner, which can then be timed again."""
+        slowed = disturbed(pairs, rehearsal.alone_ms) and can_repeat(pairs, trial.seconds_left)
+        return slowed and trial.look() <= DISTURBED * rehearsal.alone_ms
 
     def _settle(self, trial: Trial, pairs: list[Pair], rehearsal: Rehearsal, shared: bool) -> tuple[Timing, bool]:
         """Also whether a sibling's rehearsal overruled the submission's time, or any overruled the reference's.
@@ -255,7 +260,7 @@ class Judge:
     def _pay_is_in_doubt(
         self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job, least: float = 0.0
     ) -> bool:
-        """If the clock's uncertainty is at least `least`."""
+        """Taking the clock's uncertainty as no less than `least`."""
         if not comparisons:
             return True
         timing = settle(pairs, rehearsal, 0.0)

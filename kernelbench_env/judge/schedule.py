@@ -41,6 +41,7 @@ STINT_SECONDS = {"cuda": 0.2, "cpu": BUDGET_SECONDS}
 LAUNCH_BOUND_SECONDS = 0.9  # with the submission's loading and warm-up, which for a deep net are most of that
 REFERENCE_SECONDS = 0.4  # for calls of the reference alone
 SHORT_REFERENCE_MS, SHORT_REFERENCE_CALLS = 1.0, 27  # nine can all miss the rarer of its times
+DRIFT_ERRORS = 3
 SHARE_OF_RUN_TIMEOUT = 0.25
 START_SHARE_OF_SECONDS = 0.25
 TARGET_UNCERTAINTY = 0.003  # keeps repeated scorings within about 1%
@@ -80,7 +81,14 @@ class Stint(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, kind: str, run_seconds_left: float, start_seconds: float, launch_bound: bool = False) -> None:
+    def __init__(
+        self,
+        kind: str,
+        run_seconds_left: float,
+        start_seconds: float,
+        launch_bound: bool = False,
+        profiled: bool = True,
+    ) -> None:
         """`start_seconds` is what the submission took to load and warm up, which each new runner would cost again."""
         self._least_stint_seconds = STINT_SECONDS[kind]
         self._left = min(SECONDS[kind], SHARE_OF_RUN_TIMEOUT * run_seconds_left)
@@ -88,8 +96,8 @@ class Schedule:
             self._left = min(self._left, LAUNCH_BOUND_SECONDS - start_seconds)
         self.changes_runners = start_seconds <= START_SHARE_OF_SECONDS * self._left
         self._start_seconds = start_seconds if self.changes_runners else 0.0
-        # On the host, calls that follow one another find warmer caches than those between a runner's turns.
-        self._calls_reference_alone = kind == "cuda" and not launch_bound
+        # Calls in a row find the host's caches warmer, so a profile must show that the host does not limit them.
+        self._calls_reference_alone = kind == "cuda" and profiled and not launch_bound
         self._overheads: list[float] = []
         self._next_seconds = 0.0
         self.pairs: list[Pair] = []
@@ -132,7 +140,10 @@ def with_more_references(pairs: Sequence[Pair], reference_ms: Callable[[str], fl
     while not times.are_enough and time.monotonic() < deadline:
         for distribution, calls in times.calls.items():
             calls.append(reference_ms(distribution))
-    means, error = {name: statistics.fmean(calls) for name, calls in times.unstalled.items()}, times.error
+    means, error = times.means, times.error
+    drift = statistics.fmean(means.values()) - (before_ms := statistics.fmean(_ReferenceTimes(pairs).means.values()))
+    if abs(drift) > DRIFT_ERRORS * before_ms * error * math.sqrt(times.count / len(pairs)):
+        return list(pairs)  # the device's speed has changed since the submission was timed
     return [replace(pair, reference_ms=means[pair.distribution], reference_error=error) for pair in pairs]
 
 
@@ -149,6 +160,14 @@ class _ReferenceTimes:
         return {name: [ms for ms in calls if ms <= limits[name]] for name, calls in self.calls.items()}
 
     @property
+    def count(self) -> int:
+        return sum(map(len, self.calls.values()))
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: statistics.fmean(calls) for name, calls in self.unstalled.items()}
+
+    @property
     def error(self) -> float:
         """Of the mean, and relative to it."""
         groups = [(calls, max(statistics.fmean(calls), SHORTEST_MS)) for calls in self.unstalled.values()]
@@ -157,7 +176,7 @@ class _ReferenceTimes:
 
     @property
     def are_enough(self) -> bool:
-        too_few = self.are_short and sum(map(len, self.calls.values())) < SHORT_REFERENCE_CALLS
+        too_few = self.are_short and self.count < SHORT_REFERENCE_CALLS
         return not too_few and self.error <= TARGET_ERROR
 
 

@@ -96,8 +96,13 @@ def _claimed_ms(group: Sequence[Pair]) -> float:
 
 def _counted(group: Sequence[Pair]) -> list[Pair]:
     """The same ones for both models, or one's time could come from a slow spell on the host and the other's not."""
-    alike = _near_median(group, lambda pair: pair.claimed_ms / max(pair.reference_ms, SHORTEST_MS))
-    return _near_median(alike, lambda pair: pair.reference_ms)
+    figures: list[Callable[[Pair], float]] = [_share, lambda pair: pair.reference_ms, lambda pair: pair.claimed_ms]
+    usual = set.intersection(*(set(_near_median(group, figure)) for figure in figures))
+    return [pair for pair in group if pair in usual] or [sorted(group, key=_share)[len(group) // 2]]
+
+
+def _share(pair: Pair) -> float:
+    return pair.claimed_ms / max(pair.reference_ms, SHORTEST_MS)
 
 
 def typical(times: Sequence[float]) -> float:

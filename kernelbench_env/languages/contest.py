@@ -1,7 +1,8 @@
 """Choosing among a Triton kernel's configurations on the device, in a few launches where Triton takes 125 ms for each.
 
 The first round loads the kernels. Other runners may be starting or ending meanwhile, which can add half a millisecond
-to every launch, so the later rounds wait for a quiet device. A configuration is out when it is behind twice in a row.
+to every launch, so the later rounds wait for a quiet device. A configuration is out when it is behind twice in a row,
+but in the second round only if by far.
 """
 
 import math

@@ -55,8 +55,8 @@ def test_hopeless_noise_ends_within_the_budget_and_a_quarter_of_the_deadline(run
     assert limit - 1 < follow(0.2, run_seconds=run_seconds)[1] <= limit
 
 
-def with_noisy_reference(kind="cuda", launch_bound=False, kernel_ms=2.0):
-    schedule, noise = Schedule(kind, 60, 0.3, launch_bound), random.Random(0)
+def with_noisy_reference(kind="cuda", launch_bound=False, kernel_ms=2.0, profiled=True):
+    schedule, noise = Schedule(kind, 60, 0.3, launch_bound, profiled), random.Random(0)
     schedule.record(Stint([Pair(name, noise.gauss(4, 0.1), kernel_ms, 0.0) for name in "abc" * 3], 0.2), 0.2)
     return schedule
 
@@ -68,10 +68,11 @@ def test_a_noisy_reference_gets_calls_of_its_own_and_no_more_pairs(kernel_ms):
     assert not follow(0.01)[0].ends_with_reference
 
 
-def test_a_reference_whose_time_is_the_hosts_is_only_timed_in_pairs():
+def test_a_reference_whose_time_may_be_the_hosts_is_only_timed_in_pairs():
     launch_bound = with_noisy_reference(launch_bound=True)
     assert (launch_bound.goes_on, launch_bound.ends_with_reference) == (True, False)
     assert not with_noisy_reference("cpu").ends_with_reference
+    assert not with_noisy_reference(profiled=False).ends_with_reference
 
 
 @pytest.mark.parametrize(("reference_ms", "expected"), [(0.4, True), (4.0, False)])
@@ -87,11 +88,18 @@ def test_a_reference_with_two_times_and_stalls_comes_to_each_distributions_mean(
     noise, usual_ms = random.Random(seed), {"a": 0.4, "b": 0.4, "c": 0.8}
 
     def reference_ms(distribution):
-        return usual_ms[distribution] * noise.choices([0.975, 1.025, 3], [9, 9, 1])[0]
+        return usual_ms[distribution] * noise.choices([0.965, 1.015, 3], [6, 14, 1])[0]
 
-    pairs = with_more_references([Pair(name, 1.025 * usual_ms[name], 2.0, 0.0) for name in "abc" * 3], reference_ms)
-    assert [pair.reference_ms for pair in pairs] == pytest.approx([0.4, 0.4, 0.8] * 3, rel=0.012)
+    pairs = with_more_references([Pair(name, 1.015 * usual_ms[name], 2.0, 0.0) for name in "abc" * 3], reference_ms)
+    assert [pair.reference_ms for pair in pairs] == pytest.approx([0.4, 0.4, 0.8] * 3, rel=0.01)
     assert {pair.claimed_ms for pair in pairs} == {2.0}
+
+
+@pytest.mark.parametrize("later_ms", [0.36, 0.44])
+def test_calls_of_the_reference_alone_do_not_count_if_the_devices_speed_has_changed(monkeypatch, later_ms):
+    monkeypatch.setattr("kernelbench_env.judge.schedule.REFERENCE_SECONDS", 600)
+    pairs = [Pair(name, 0.4, 0.2, 0.0) for name in "abc" * 3]
+    assert with_more_references(pairs, lambda _: later_ms) == pairs
 
 
 def test_what_the_budget_leaves_unknown_of_the_reference_stays_in_the_uncertainty(monkeypatch):

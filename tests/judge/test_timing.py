@@ -48,6 +48,15 @@ def test_both_times_come_from_the_same_side_of_a_slow_spell():
     assert timing.reference_ms / timing.kernel_ms == pytest.approx(2)
 
 
+@pytest.mark.parametrize("times", [[(4, 2), (8, 2), (4, 4)], [(4, 2), (5.1, 2), (4, 20)], [(4, 2), (40, 2), (4, 20)]])
+def test_a_stall_on_one_side_does_not_bring_in_one_on_the_other(times):
+    calls = [
+        pair for reference, claimed in times for pair in pairs(claimed + 0.01, reference=reference + 0.01, cycles=1)
+    ]
+    timing = settle(calls, REHEARSAL, 0)
+    assert (timing.reference_ms, timing.kernel_ms) == pytest.approx((4, 2))
+
+
 def test_a_spell_that_slows_both_models_alike_is_no_stall():
     assert enough(pairs(2, cycles=1) + pairs(4, reference=8, cycles=2), 0.7, REHEARSAL)
     assert not enough(pairs(2, cycles=1) + pairs(20, reference=8, cycles=2), 0.7, REHEARSAL)
