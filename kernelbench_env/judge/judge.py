@@ -8,7 +8,6 @@ import re
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,10 +25,10 @@ from kernelbench_env.judge.bench import Bench, Ceilings
 from kernelbench_env.judge.jobs import Assignment, Job, Stage
 from kernelbench_env.judge.memory import HEADROOM_BYTES, Memory
 from kernelbench_env.judge.neighbours import Neighbours, has_gap
-from kernelbench_env.judge.own_speed import Comparison, own_feedback, own_figures
+from kernelbench_env.judge.pay import Pay
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess
-from kernelbench_env.judge.schedule import STINT_SECONDS, TARGET_UNCERTAINTY, Schedule, can_repeat, with_more_references
+from kernelbench_env.judge.schedule import Schedule, can_repeat, with_more_references
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.timing import (
     DISTURBED,
@@ -39,7 +38,6 @@ from kernelbench_env.judge.timing import (
     disputed,
     disturbed,
     settle,
-    uncertainty_of_pay,
 )
 from kernelbench_env.judge.trial import Prices, Trial
 from kernelbench_env.languages import language_for
@@ -51,7 +49,6 @@ logger = logging.getLogger(__name__)
 SHARED_REHEARSAL_SECONDS = {"cuda": 10.0, "cpu": 0.0}
 # After these, a look for neighbours also serves the next verdict, which could not look until this runner had ended.
 LEAVES_DEVICE_IDLE = (Status.CORRECT, Status.WRONG, Status.NO_KERNEL)
-UNSEEN_ERROR = 0.01  # in the reference's time, which the scatter of a few calls need not show
 SHORT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)
 
 
@@ -130,17 +127,16 @@ class Judge:
                 profiled, left = self.device.protocol.needs_own_work, trial.seconds_left
                 launch_bound = profiled and self.device.is_gpu and bench.is_launch_bound(rehearsal.alone_ms)
                 schedule = Schedule(self.device.kind, left, job.run_timeout - left, launch_bound, profiled)
+                pay = self._time_and_profile(trial, job, schedule, rehearsal, stages)
                 with _stopwatch(stages, "time"):
-                    self._time(trial, job, schedule, rehearsal)
-                with _stopwatch(stages, "profile"):
-                    comparisons = trial.compare_profiles(schedule.pairs, self._prices) if profiled else []
+                    again = self._spell_has_passed(trial, schedule.pairs, rehearsal)
+                if again:
+                    schedule.pairs, self._prices = [], {}
+                    pay = self._time_and_profile(trial, job, schedule, rehearsal, stages)
                 with _stopwatch(stages, "time"):
-                    pairs = self._time_further(trial, job, schedule, rehearsal, comparisons)
-                    if self._spell_has_passed(trial, pairs, rehearsal):
-                        pairs, self._prices = trial.time(rehearsal, STINT_SECONDS[self.device.kind]).pairs, {}
-                        comparisons = trial.compare_profiles(pairs, self._prices) if profiled else []
+                    pairs = self._time_further(trial, job, schedule, rehearsal, pay)
                     timing, doubted = self._settle(trial, pairs, rehearsal, shared=rehearsal is earlier)
-                fields = self._paid(timing, comparisons, bench, job)
+                fields = pay.fields(timing, bench)
         except Rejected as rejected:
             fields = {"status": rejected.status, "feedback": rejected.feedback}
             doubted = crowded and self.device.is_gpu and bool(SHORT_OF_MEMORY.search(rejected.feedback))
@@ -224,15 +220,23 @@ class Judge:
         stint = trial.time(rehearsal, schedule.stint_seconds)
         schedule.record(stint, time.monotonic() - started)
 
-    def _time_further(
-        self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, comparisons: list[Comparison]
-    ) -> list[Pair]:
+    def _time_and_profile(
+        self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, stages: dict[str, float]
+    ) -> Pay:
+        with _stopwatch(stages, "time"):
+            self._time(trial, job, schedule, rehearsal)
+        with _stopwatch(stages, "profile"):
+            profiled = self.device.protocol.needs_own_work
+            comparisons = trial.compare_profiles(schedule.pairs, self._prices) if profiled else []
+        return Pay(job, self.device, self._ceilings, comparisons)
+
+    def _time_further(self, trial: Trial, job: Job, schedule: Schedule, rehearsal: Rehearsal, pay: Pay) -> list[Pair]:
         """All the pairs, once more calls would not change the pay or there is no time for them."""
-        while schedule.goes_on and self._pay_is_in_doubt(schedule.pairs, rehearsal, comparisons, job):
+        while schedule.goes_on and pay.is_in_doubt(settle(schedule.pairs, rehearsal, 0.0)):
             self._time(trial, job, schedule, rehearsal)
         pairs = schedule.pairs
         wanted = schedule.ends_with_reference and not disturbed(pairs, rehearsal.alone_ms)
-        if wanted and self._pay_is_in_doubt(pairs, rehearsal, comparisons, job, UNSEEN_ERROR):
+        if wanted and pay.follows_clock(settle(pairs, rehearsal, 0.0)):
             return with_more_references(pairs, trial.reference_ms)
         return pairs
 
@@ -256,38 +260,6 @@ class Judge:
         if doubted or rehearsal.alone_ms - rehearsal.idle_ms > DISTURBED * timing.reference_ms:
             self._rehearsal = None
         return timing, doubted
-
-    def _pay_is_in_doubt(
-        self, pairs: list[Pair], rehearsal: Rehearsal, comparisons: list[Comparison], job: Job, least: float = 0.0
-    ) -> bool:
-        """Taking the clock's uncertainty as no less than `least`."""
-        if not comparisons:
-            return True
-        timing = settle(pairs, rehearsal, 0.0)
-        timing = replace(timing, uncertainty=max(timing.uncertainty, least))
-        return self._own_uncertainty(comparisons, timing, job) > TARGET_UNCERTAINTY
-
-    def _own_uncertainty(self, comparisons: list[Comparison], timing: Timing, job: Job) -> float:
-        return uncertainty_of_pay(timing, lambda moved: self._own(comparisons, moved, job)["own_speedup"])
-
-    def _own(self, comparisons: list[Comparison], timing: Timing, job: Job) -> dict[str, Any]:
-        device = self.device
-        return own_figures(comparisons, timing, job, device.dtype.itemsize, device.is_gpu, self._ceilings.bytes_per_ms)
-
-    def _paid(self, timing: Timing, comparisons: list[Comparison], bench: Bench, job: Job) -> dict[str, Any]:
-        speedup = timing.reference_ms / timing.kernel_ms
-        times = f"{timing.kernel_ms:.4g} ms against the reference's {timing.reference_ms:.4g} ms"
-        feedback, own = f"Correct. {times}: a speedup of {speedup:.3g}.", {}
-        if comparisons:
-            own = self._own(comparisons, timing, job)
-            own["own_uncertainty"] = self._own_uncertainty(comparisons, timing, job)
-            feedback += own_feedback(own)
-        limit_ms = self._ceilings.limit_ms(bench.moved_bytes, bench.work.contractions)
-        return (
-            vars(timing)
-            | own
-            | {"status": Status.CORRECT, "feedback": feedback, "speedup": speedup, "limit_ms": limit_ms}
-        )
 
     def prepare(self, job: Job) -> Bench:
         if self._bench is not None and self._bench.problem.digest == job.problem.digest:
