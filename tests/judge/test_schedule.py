@@ -217,7 +217,8 @@ async def test_each_runner_starts_from_a_new_model_and_is_checked(own_scorer, ru
 
 # The judge runs this. Its first rehearsal makes every round look a minute too long, and siblings share it.
 STALE_REHEARSAL = """
-from kernelbench_env.judge import judge, trial
+from kernelbench_env.judge import judge, timing, trial
+timing.DISTURBED = 1000  # or a slow spell on the host would have the first one graded again, with a new rehearsal
 judge.SHARED_REHEARSAL_SECONDS["cpu"], rehearse = 1000, trial.Trial.rehearse
 
 def once(self, idle_ms):
