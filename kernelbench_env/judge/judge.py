@@ -30,15 +30,7 @@ from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import Rejected, RunnerProcess
 from kernelbench_env.judge.schedule import Schedule, can_repeat, with_more_references
 from kernelbench_env.judge.spares import Spares
-from kernelbench_env.judge.timing import (
-    DISTURBED,
-    Pair,
-    Rehearsal,
-    Timing,
-    disputed,
-    disturbed,
-    settle,
-)
+from kernelbench_env.judge.timing import DISTURBED, Pair, Rehearsal, Timing, disputed, disturbed, settle
 from kernelbench_env.judge.trial import Prices, Trial
 from kernelbench_env.languages import language_for
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict

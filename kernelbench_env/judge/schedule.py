@@ -130,18 +130,21 @@ class Schedule:
 
     @property
     def _reference_scatters(self) -> bool:
-        more = scatter([replace(pair, claimed_ms=1.0) for pair in self.pairs]) > scatter(_claims_only(self.pairs))
-        return self._calls_reference_alone and (more or _ReferenceTimes(self.pairs).are_short)
+        if not self._calls_reference_alone:
+            return False
+        references = [replace(pair, claimed_ms=1.0) for pair in self.pairs]
+        return _ReferenceTimes(self.pairs).are_short or scatter(references) > scatter(_claims_only(self.pairs))
 
 
 def with_more_references(pairs: Sequence[Pair], reference_ms: Callable[[str], float]) -> list[Pair]:
     """Each has the mean of all the reference's calls on its distribution, once that is known well enough."""
     times, deadline = _ReferenceTimes(pairs), time.monotonic() + REFERENCE_SECONDS
+    before_ms = statistics.fmean(times.means.values())
     while not times.are_enough and time.monotonic() < deadline:
         for distribution, calls in times.calls.items():
             calls.append(reference_ms(distribution))
     means, error = times.means, times.error
-    drift = statistics.fmean(means.values()) - (before_ms := statistics.fmean(_ReferenceTimes(pairs).means.values()))
+    drift = statistics.fmean(means.values()) - before_ms
     if abs(drift) > DRIFT_ERRORS * before_ms * error * math.sqrt(times.count / len(pairs)):
         return list(pairs)  # the device's speed has changed since the submission was timed
     return [replace(pair, reference_ms=means[pair.distribution], reference_error=error) for pair in pairs]

@@ -102,6 +102,7 @@ def _counted(group: Sequence[Pair]) -> list[Pair]:
 
 
 def _share(pair: Pair) -> float:
+    """Not its logarithm, so that beside a steady reference it picks the same pairs as the claims do."""
     return pair.claimed_ms / max(pair.reference_ms, SHORTEST_MS)
 
 
