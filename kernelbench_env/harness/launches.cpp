@@ -5,12 +5,10 @@
 #include <execinfo.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <fstream>
 #include <regex>
 #include <unordered_map>
 #include <unordered_set>
-#include <vector>
 
 namespace {
 

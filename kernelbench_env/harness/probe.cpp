@@ -9,8 +9,12 @@
 #include <atomic>
 #include <cctype>
 #include <chrono>
+#include <cstring>
+#include <map>
 #include <mutex>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace {
 
@@ -22,6 +26,14 @@ at::CallbackHandle callback = 0;
 int (*synchronize)() = nullptr;
 std::mutex log_mutex;
 std::string log_text, drained;
+// The log names each fingerprint as `#` and its index. They are read in batches, since a reading waits for the device.
+std::vector<std::string> fingerprints;
+struct Unread {
+  std::vector<size_t> indices;
+  std::vector<at::Tensor> parts;  // three for each
+};
+auto& unread = *new std::map<at::ScalarType, Unread>;  // never destroyed, as the allocator may go first
+constexpr size_t kMostUnread = 1024;
 constexpr size_t kMaxLogBytes = 64 << 20;
 std::atomic<long> operators{0};
 thread_local int depth = 0;
@@ -46,6 +58,26 @@ std::string printable(std::string text) {
   return text;
 }
 
+// The caller holds `log_mutex`. Those that cannot be read stay null.
+void read_fingerprints() {
+  at::DisableRecordFunctionGuard unobserved;
+  long outer = std::exchange(current_op, kFingerprinting);
+  if (synchronize && !unread.empty()) synchronize();  // they may be on any stream
+  for (const auto& [type, batch] : std::exchange(unread, {})) {
+    try {
+      auto numbers = at::stack(batch.parts).cpu().to(at::kLong);
+      const auto* read = numbers.const_data_ptr<int64_t>();
+      for (size_t index : batch.indices) {
+        fingerprints[index] =
+            "\"" + std::to_string(read[0]) + " " + std::to_string(read[1]) + " " + std::to_string(read[2]) + "\"";
+        read += 3;
+      }
+    } catch (const std::exception&) {
+    }
+  }
+  current_op = outer;
+}
+
 // The same for any copy or permutation of a tensor. A wrapping sum alone would miss a doubling or a negation.
 std::string fingerprint(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor.is_cuda() != (synchronize != nullptr) ||
@@ -57,9 +89,15 @@ std::string fingerprint(const at::Tensor& tensor) {
     auto type = size == 8 ? at::kLong : size == 4 ? at::kInt : size == 2 ? at::kShort : at::kChar;
     auto bits = tensor.view(type);
     auto [least, most] = bits.aminmax();
-    auto three = at::stack({bits.sum(type), least, most}).cpu().to(at::kLong);  // one wait for the device
-    const auto* read = three.const_data_ptr<int64_t>();
-    return "\"" + std::to_string(read[0]) + " " + std::to_string(read[1]) + " " + std::to_string(read[2]) + "\"";
+    auto sum = bits.sum(type);
+    std::lock_guard lock(log_mutex);
+    size_t index = fingerprints.size();
+    fingerprints.push_back("null");
+    Unread& batch = unread[type];
+    batch.indices.push_back(index);
+    batch.parts.insert(batch.parts.end(), {sum, least, most});
+    if (batch.indices.size() == kMostUnread) read_fingerprints();
+    return "#" + std::to_string(index);
   } catch (const std::exception&) {
     return "null";
   }
@@ -89,7 +127,6 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   op->transposed = inputs.size() > 6 && inputs[6].isBool() && inputs[6].toBool();
   for (const auto& input : inputs)
     if (input.isDouble() || input.isInt()) op->scaled = (input.isInt() ? input.toInt() : input.toDouble()) != 1;
-  if (op->values && synchronize) synchronize();
   depth += op->builtin;
   if (op->builtin) current_op = op->id;
   op->started = Clock::now();
@@ -101,10 +138,10 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
   if (!op) return;
   depth -= op->builtin;
   if (op->values) current_op = kFingerprinting;
-  if (op->values && synchronize) synchronize();
   auto nanoseconds = std::chrono::nanoseconds(Clock::now() - op->started).count();
   std::string outputs;
   for (const auto& output : function.outputs()) describe(output, op->values, outputs);
+  if (op->values && synchronize) synchronize();  // before another stream can write to what is being read
   current_op = op->outer;
   auto observed = std::chrono::nanoseconds(Clock::now() - op->entered).count();
   std::lock_guard lock(log_mutex);
@@ -134,7 +171,16 @@ void probe_set_mode(int next, void* synchronize_device) {
 // The lines since the last call. Valid until the next one.
 const char* probe_drain() {
   std::lock_guard lock(log_mutex);
-  drained = std::move(log_text);
+  read_fingerprints();
+  drained.clear();
+  const char* rest = log_text.c_str();
+  for (const char* mark; (mark = strchr(rest, '#'));) {
+    char* end;
+    size_t index = strtoul(mark + 1, &end, 10);
+    drained.append(rest, mark).append(index < fingerprints.size() ? fingerprints[index] : "null");
+    rest = end;
+  }
+  drained += rest;
   log_text.clear();
   return drained.c_str();
 }
