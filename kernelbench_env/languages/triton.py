@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import site
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from kernelbench_env.languages.base import (
     LanguageEvents,
     noted_compiler,
 )
+from kernelbench_env.submission import SUBMISSION_FILE
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
 # A first launch needs Triton's. Kernels in Inductor's style need torch's, and a dry run needs the Dynamo in them.
@@ -140,6 +142,9 @@ class Triton(KernelLanguage):
                     CudaLauncher(kernel.src, kernel.metadata)
             return kernel
 
+        # Unpacking a product's intermediate code takes the device longer than loading it. Only `kernel.asm` shows that.
+        if not re.search(rb"\basm\b", (Path.home() / SUBMISSION_FILE).read_bytes()):
+            os.environ["TRITON_STORE_BINARY_ONLY"] = "1"
         triton.runtime.driver.set_active(AbsentDriver())
         triton.JITFunction.run = compile_launch
         autotuning.compile_side_by_side(

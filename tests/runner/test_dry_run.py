@@ -44,6 +44,11 @@ async def test_every_autotuning_configuration_is_compiled(prepare):
     assert len(await prepare(GOOD.replace("@triton.jit", tuned).replace("y = torch.empty_like(x)", guarded))) == 2
 
 
+async def test_intermediate_code_goes_to_the_device_only_if_the_submission_may_read_it(prepare):
+    reads = GOOD.replace("square_plus_one[", "kernel = square_plus_one[").replace("return y", "kernel.asm['ptx']")
+    assert [len(await prepare(code, wanted=".ptx")) for code in (GOOD, reads)] == [0, 1]
+
+
 async def test_a_hopeless_configuration_is_dropped_and_the_rest_are_compiled(prepare):
     names = await prepare(TUNED_MATMUL.format(tiles=[(32, 32, 32), (256, 1024, 128), (32, 64, 32)]), MATMUL, "")
     assert [sum(part in name for name in names) for part in (".cubin", "dropped-")] == [2, 1]
