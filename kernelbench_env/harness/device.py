@@ -199,10 +199,14 @@ class Device:
         return statistics.median(self.timed_call(lambda: None, (), 0)[1] for _ in range(21))
 
     def warm_libraries(self) -> None:
+        """cuBLAS and cuDNN load each family of kernels at its first use, which would be on a verdict's time."""
         if self.is_gpu:
             x = torch.ones(64, 64, 16, 16, device=self.kind, dtype=self.dtype)  # large enough for tensor cores
             weight = x[:, 0, 0, 0].contiguous()
             torch.nn.functional.conv2d(x, x[:, :, :3, :3].contiguous(), weight).relu()
             torch.nn.functional.batch_norm(x, None, None, weight, weight, training=True)
             torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
+            matrix = x.new_ones(2048, 2048)
+            torch.nn.functional.linear(matrix[:1024], matrix, matrix[0])
+            torch.nn.functional.conv_transpose3d(x.new_ones(8, 3, 8, 16, 16), x.new_ones(3, 16, 3, 3, 3), stride=2)
             self.synchronize()

@@ -21,6 +21,10 @@ from kernelbench_env.judge import inputs
 from kernelbench_env.problem import Problem
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_USERS_STATE = torch.Tensor | int | float | None
+# Most of a module's attributes are torch's tables of hooks, and a deep net's state is taken at every call.
+_TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)}
+_NOT_STATE = {False: _TABLES, True: _TABLES.union(BATCH_STATISTICS)}  # by whether the module is in train mode
 Sizes = dict[str, Any]
 State = list[tuple[dict[str, Any], str, Any]]
 
@@ -127,14 +131,14 @@ class Reference:
 
     def state(self) -> State:
         """What a call may change that bears on later outputs."""
-        return [
-            (members, name, value.clone() if isinstance(value, torch.Tensor) else value)
-            for module in self.model.modules()
-            for members in (module._buffers, vars(module))
-            for name, value in members.items()
-            if isinstance(value, torch.Tensor) or (_is_users(module) and isinstance(value, int | float | None))
-            if not (module.training and name in BATCH_STATISTICS)
-        ]
+        state: State = []
+        for module in self.model.modules():
+            kept = _USERS_STATE if type(module).__module__ == "problem" else torch.Tensor
+            for members in (module._buffers, vars(module)):
+                for name in members.keys() - _NOT_STATE[bool(module.training)]:
+                    if isinstance(value := members[name], kept):
+                        state.append((members, name, value.clone() if isinstance(value, torch.Tensor) else value))
+        return state
 
     def restore(self, state: State) -> None:
         for members, name, value in state:
@@ -159,7 +163,3 @@ class Reference:
 def _awkward(size: int) -> int:
     """Odd, so that it fills no tile or vector, and no larger, so that it fits wherever the stated size does."""
     return size if size <= 2 else size // 4 * 2 + 1 + 2 * secrets.randbelow(max(1, size // 4))
-
-
-def _is_users(module: torch.nn.Module) -> bool:
-    return type(module).__module__ == "problem"
