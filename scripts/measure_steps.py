@@ -1,4 +1,8 @@
-"""Where the time goes in correct verdicts. Prints one JSON line per problem, of mean milliseconds a verdict."""
+"""Where the time goes in correct verdicts. Prints one JSON line per problem, of mean milliseconds a verdict.
+
+Two floors follow the total. `fewest calls` is the total without the calls beyond a verdict's fewest, and without
+changing runners. `models alone` is loading the submission, its first call, and then only the two models' own times.
+"""
 
 import argparse
 import contextlib
@@ -10,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from in_process import emit, judge_in_this_process
+from measure_floor import FEWEST_CALLS
 from measure_solutions import Grader
 from solutions import read_solutions
 
@@ -20,7 +25,7 @@ from kernelbench_env.judge.judge import Judge
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.trial import Trial
 from kernelbench_env.problems import DEFAULT_DATASET
-from kernelbench_env.verdict import Status
+from kernelbench_env.verdict import Status, Verdict
 
 STEPS: dict[str, list[tuple[type, str]]] = {
     "shared by the group": [(Judge, "prepare"), (Trial, "rehearse"), (Bench, "profile")],
@@ -64,6 +69,16 @@ class Stopwatch:
         return totals | {"number of calls": count}
 
 
+def floors(row: dict[str, float], verdict: Verdict) -> dict[str, float]:
+    later, needed = row["number of calls"] - 1, FEWEST_CALLS - 1
+    rounds_ms = sum(row[step] for step in ("inputs and reference", "calls", "comparing"))
+    pair_ms = (verdict.reference_ms or 0.0) + (verdict.kernel_ms or 0.0)
+    return {
+        "fewest calls": row["total"] - row["runners"] - rounds_ms * max(0.0, 1 - needed / later),
+        "models alone": row["load"] + row["first call"] + min(needed, later) * pair_ms,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -84,7 +99,7 @@ def main() -> None:
                 verdict = grader.grade(judge, submission)
                 row = stopwatch.totals() | {"total": 1000 * (time.monotonic() - started)}
                 if verdict.status is Status.CORRECT:
-                    rows.append(row | verdict.model_dump(include={"reference_ms", "kernel_ms"}))
+                    rows.append(row | floors(row, verdict) | verdict.model_dump(include={"reference_ms", "kernel_ms"}))
             names = dict.fromkeys(name for row in rows for name in row)
             means = {name: round(sum(row.get(name, 0) for row in rows) / len(rows), 1) for name in names}
             emit(problem=problem, verdicts=len(rows), **means)

@@ -29,6 +29,16 @@ def test_the_floor_is_measured_for_each_solution_that_builds(tmp_path, cache_dir
     assert broken["status"] == "compile_error"
 
 
+def test_the_steps_of_correct_verdicts_come_with_their_floors(tmp_path, cache_dir):
+    write_workloads(tmp_path, {"mixed": ["good", "wrong"]})
+    command = [sys.executable, ROOT / "scripts/measure_steps.py", "mixed", "--dataset", tmp_path]
+    command += ["--devices", "cpu", "--cache-dir", cache_dir]
+    row = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout)
+    assert row["verdicts"] == 1
+    assert row["load"] + row["first call"] < min(row["models alone"], row["fewest calls"])
+    assert row["fewest calls"] < row["total"]
+
+
 def test_each_workload_is_reported_and_a_repeated_solution_is_pointed_out(tmp_path, cache_dir):
     write_workloads(tmp_path, {"failing": ["wrong", "slow"], "correct": ["good", "good"]})
     command = [sys.executable, ROOT / "scripts/benchmark.py", "failing", "correct", "--dataset", tmp_path]
