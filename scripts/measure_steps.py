@@ -61,11 +61,22 @@ class Stopwatch:
         return timed
 
     def totals(self) -> dict[str, float]:
-        """Since the last time. The first call, which loads kernels and tunes them, stands apart."""
+        """Since the last time. The first call, which loads kernels and tunes them, stands apart.
+
+        A further runner's loading and first call are part of changing runners.
+        """
         totals: defaultdict[str, float] = defaultdict(float)
+        loads, count, is_new = 0, 0, False
         for step, ms in self.laps:
-            totals["first call" if step == "calls" and "first call" not in totals else step] += ms
-        count, self.laps = sum(step == "calls" for step, _ in self.laps), []
+            name = step
+            if step == "load":
+                loads, is_new = loads + 1, True
+                name = "load" if loads == 1 else "runners"
+            elif step == "calls" and is_new:
+                name, is_new = "first call" if loads == 1 else "runners", False
+            totals[name] += ms
+            count += name in ("first call", "calls")
+        self.laps = []
         return totals | {"number of calls": count}
 
 
