@@ -135,7 +135,7 @@ class Reference:
         for module in self.model.modules():
             kept = _USERS_STATE if type(module).__module__ == "problem" else torch.Tensor
             for members in (module._buffers, vars(module)):
-                for name in members.keys() - _NOT_STATE[bool(module.training)]:
+                for name in set(members.keys()) - _NOT_STATE[bool(module.training)]:
                     if isinstance(value := members[name], kept):
                         state.append((members, name, value.clone() if isinstance(value, torch.Tensor) else value))
         return state

@@ -13,7 +13,7 @@ from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.jobs import Job
 from kernelbench_env.judge.judge import Judge
 from kernelbench_env.judge.memory import Memory
-from kernelbench_env.judge.reference import BadProblem
+from kernelbench_env.judge.reference import BadProblem, Reference
 from tests.support.kernels import make_problem
 
 
@@ -35,6 +35,16 @@ def test_the_device_is_quiet_before_anything_is_measured(make_device):
     events = []
     bench = load(make_device(), events)
     assert events == ["quiet", "profile", *bench.distributions]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_state_of_a_scripted_layer_is_restored(make_device):
+    reference = Reference(make_problem("return x * x"), make_device())
+    norm = reference.model.norm = torch.jit.script(torch.nn.BatchNorm1d(2).eval())
+    state = reference.state()
+    norm.running_mean.add_(1)
+    reference.restore(state)
+    assert norm.running_mean.tolist() == [0, 0]
 
 
 def test_a_runner_that_does_not_end_is_not_the_problems_fault(make_device):
