@@ -2,6 +2,7 @@
 // It is native so that Python code cannot tell a traced call from a timed one.
 // Torch is built this way, and RecordFunction has another layout without it.
 #define NDEBUG
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/record_function.h>
@@ -58,6 +59,17 @@ std::string printable(std::string text) {
   return text;
 }
 
+// One for each three parts.
+std::vector<std::string> read_now(at::TensorList parts) {
+  auto numbers = at::stack(parts).cpu().to(at::kLong);
+  const auto* read = numbers.const_data_ptr<int64_t>();
+  std::vector<std::string> texts;
+  for (size_t n = 0; n < parts.size(); n += 3)
+    texts.push_back("\"" + std::to_string(read[n]) + " " + std::to_string(read[n + 1]) + " " +
+                    std::to_string(read[n + 2]) + "\"");
+  return texts;
+}
+
 // The caller holds `log_mutex`. Those that cannot be read stay null.
 void read_fingerprints() {
   at::DisableRecordFunctionGuard unobserved;
@@ -65,13 +77,8 @@ void read_fingerprints() {
   if (synchronize && !unread.empty()) synchronize();  // they may be on any stream
   for (const auto& [type, batch] : std::exchange(unread, {})) {
     try {
-      auto numbers = at::stack(batch.parts).cpu().to(at::kLong);
-      const auto* read = numbers.const_data_ptr<int64_t>();
-      for (size_t index : batch.indices) {
-        fingerprints[index] =
-            "\"" + std::to_string(read[0]) + " " + std::to_string(read[1]) + " " + std::to_string(read[2]) + "\"";
-        read += 3;
-      }
+      auto texts = read_now(batch.parts);
+      for (size_t n = 0; n < texts.size(); ++n) fingerprints[batch.indices[n]] = texts[n];
     } catch (const std::exception&) {
     }
   }
@@ -90,6 +97,8 @@ std::string fingerprint(const at::Tensor& tensor) {
     auto bits = tensor.view(type);
     auto [least, most] = bits.aminmax();
     auto sum = bits.sum(type);
+    // A subclass or a dispatch mode could spoil a whole batch, or wait for Python while the lock is held.
+    if (at::isTensorSubclassLike(sum)) return read_now({sum, least, most})[0];
     std::lock_guard lock(log_mutex);
     size_t index = fingerprints.size();
     fingerprints.push_back("null");

@@ -23,8 +23,25 @@ class Deep(torch.nn.Module):
         return x
 
 
-@pytest.mark.parametrize("kernel_at", [None, 0, 400, 799])
-async def test_new_values_are_found_at_any_depth_and_only_where_there_are_some(kernel_at, cache_dir, make_device):
+@pytest.fixture
+async def has_new_values(cache_dir, make_device):
     probe = await Builder(cache_dir, capability=None, workers=1, cache_bytes=10**10).build_library(PROBE_SOURCE)
-    work = Tracer(str(probe), make_device()).call(Deep(kernel_at), [torch.rand(64)], 0, trace=True, values=True)[2]
-    assert work.new_values == (kernel_at is not None)
+    tracer = Tracer(str(probe), make_device())
+    return lambda model: tracer.call(model, [torch.rand(64)], 0, trace=True, values=True)[2].new_values
+
+
+@pytest.mark.parametrize("kernel_at", [None, 0, 400, 799])
+def test_new_values_are_found_at_any_depth_and_only_where_there_are_some(kernel_at, has_new_values):
+    assert has_new_values(Deep(kernel_at)) == (kernel_at is not None)
+
+
+@pytest.mark.parametrize(
+    "aside", [lambda x: torch.vmap(torch.neg)(x.view(8, 8)), lambda _: torch.empty(4, device="meta")]
+)
+def test_a_tensor_that_cannot_be_read_does_not_make_torchs_values_look_new(aside, has_new_values):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            aside(x)
+            return x * x + 1
+
+    assert not has_new_values(Model())
