@@ -73,6 +73,8 @@ std::vector<std::string> read_now(at::TensorList parts) {
 // The caller holds `log_mutex`. Those that cannot be read stay null.
 void read_fingerprints() {
   at::DisableRecordFunctionGuard unobserved;
+  // A dispatch mode would wait for Python, which another thread may hold while it waits for the lock.
+  c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
   long outer = std::exchange(current_op, kFingerprinting);
   if (synchronize && !unread.empty()) synchronize();  // they may be on any stream
   for (const auto& [type, batch] : std::exchange(unread, {})) {
@@ -97,7 +99,7 @@ std::string fingerprint(const at::Tensor& tensor) {
     auto bits = tensor.view(type);
     auto [least, most] = bits.aminmax();
     auto sum = bits.sum(type);
-    // A subclass or a dispatch mode could spoil a whole batch, or wait for Python while the lock is held.
+    // What a subclass or a dispatch mode makes could spoil a whole batch.
     if (at::isTensorSubclassLike(sum)) return read_now({sum, least, most})[0];
     std::lock_guard lock(log_mutex);
     size_t index = fingerprints.size();

@@ -1,7 +1,9 @@
+import contextlib
 import ctypes
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.harness.messages import PROBE_SOURCE
@@ -45,3 +47,24 @@ def test_a_tensor_that_cannot_be_read_does_not_make_torchs_values_look_new(aside
             return x * x + 1
 
     assert not has_new_values(Model())
+
+
+def test_a_batch_is_read_without_python_although_a_dispatch_mode_was_left_on(has_new_values):
+    """Waiting for Python there would deadlock with any other thread that runs an operator."""
+    stacked = []
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.stack.default:
+                stacked.append(len(args[0]))
+            return operator(*args, **(kwargs or {}))
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x * x + 1
+            stack.enter_context(Mode())
+            return y
+
+    with contextlib.ExitStack() as stack:
+        assert not has_new_values(Model())
+    assert set(stacked) == {3}  # the parts of one fingerprint, which is read at once and without the lock
