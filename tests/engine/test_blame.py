@@ -1,6 +1,7 @@
 """What the host does is not held against a submission, and a submission that imitates it earns nothing."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import signal
@@ -26,9 +27,9 @@ async def scored_despite(scorer, fault):
     [first] = await until(lambda: named(name))
     await fault(first)
     while not scoring.done():
-        for later in set(named(name)) - {first}:
-            later.send_signal(signal.SIGUSR1)
-            await asyncio.wait([scoring])
+        for later in set(named(name)) - {first}:  # noisy timing can take more than one
+            with contextlib.suppress(psutil.NoSuchProcess):
+                later.send_signal(signal.SIGUSR1)
         await asyncio.sleep(0.02)
     return await scoring
 
