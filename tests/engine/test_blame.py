@@ -1,7 +1,6 @@
 """What the host does is not held against a submission, and a submission that imitates it earns nothing."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 import signal
@@ -14,7 +13,7 @@ import pytest
 from kernelbench_env.engine import dispatch
 from kernelbench_env.judge import runners
 from kernelbench_env.verdict import Status
-from tests.scorers.contract import GOOD, fresh, sleeper, until
+from tests.scorers.contract import GOOD, fresh, sleeper, until, wake_the_others
 from tests.support.faults import cut
 from tests.support.kernels import SQUARE, square_solution
 from tests.support.processes import named
@@ -26,11 +25,7 @@ async def scored_despite(scorer, fault):
     scoring = asyncio.create_task(scorer.score(SQUARE, sleeper(name)))
     [first] = await until(lambda: named(name))
     await fault(first)
-    while not scoring.done():
-        for later in set(named(name)) - {first}:  # noisy timing can take more than one
-            with contextlib.suppress(psutil.NoSuchProcess):
-                later.send_signal(signal.SIGUSR1)
-        await asyncio.sleep(0.02)
+    await wake_the_others(name, first, scoring)
     return await scoring
 
 

@@ -77,6 +77,18 @@ async def until(condition):
     return value
 
 
+async def wake_the_others(name, spared, scoring):
+    """Wakes every sleeper but one until the scoring is done. Noisy timing can start more of them."""
+
+    def wake():
+        for runner in set(named(name)) - {spared}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                runner.send_signal(signal.SIGUSR1)
+        return scoring.done()
+
+    await until(wake)
+
+
 class Contract:
     async def test_equal_submissions_get_equal_statuses(self, back_end):
         scorer = back_end.scorer
@@ -116,14 +128,7 @@ class Contract:
         calls = asyncio.gather(*(scorer.score(PROBLEM, completion) for completion in completions))
         doomed, *_ = await until(lambda: named(name, back_end.host))
         back_end.kill_worker()
-
-        def wake_the_others():
-            for runner in set(named(name)) - {doomed}:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    runner.send_signal(signal.SIGUSR1)
-            return calls.done()
-
-        await until(wake_the_others)
+        await wake_the_others(name, doomed, calls)
         assert [verdict.status for verdict in await calls] == [Status.CORRECT, Status.WRONG]
         assert scorer.metrics()["verdicts"] == before + 2
         assert scorer.metrics()["in_flight"] == 0
