@@ -7,7 +7,7 @@ only when one of its names is asked for.
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _API = {
     "open_grader": "integrations.grader",
