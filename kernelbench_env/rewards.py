@@ -27,8 +27,8 @@ _MAX_WEIGHT = 100.0
 _KEVIN_CORRECT = 0.3
 # Kernels that make the problem 10% faster are paid in full, however small their part of it.
 _FULL_CREDIT_SPEEDUP = 1.1
-# Swapping one of torch's slower operators gains up to 9%, which must not outrank writing the whole kernel.
-_CREDIT_POWER = 5
+# Below half the reference's speed, doing all the work is worth less and less: a hopeless kernel is easy to write.
+_USEFUL_SPEEDUP = 0.5
 
 
 class RewardSettings(BaseModel):
@@ -178,8 +178,8 @@ def _caller(name: str, function: Callable[..., Any]) -> Callable[[Verdict, Rewar
 
 
 def paid_speedup(verdict: Verdict, settings: RewardSettings) -> float | None:
-    """The figure that the recipe pays by. Without `own_speedup`, as under KernelBench's protocol, it is `speedup`."""
-    return (settings.pays_own_work and verdict.own_speedup) or verdict.speedup
+    """The figure that the recipe pays by. KernelBench's protocol measures no own speed, so there it is `speedup`."""
+    return verdict.own_speedup if settings.pays_own_work and verdict.protocol == "strict" else verdict.speedup
 
 
 def _default(verdict: Verdict, settings: RewardSettings) -> float:
@@ -202,10 +202,12 @@ def _curve(speedup: float) -> float:
 
 def _credit(verdict: Verdict) -> float:
     """How much of the pay is due. It covers correctness too: a sure 0.3 would beat an attempt that usually fails."""
-    if verdict.own_share is None or verdict.own_speedup is None:
+    if verdict.protocol != "strict":
         return 1.0
-    gain = min(1.0, max(0.0, verdict.own_speedup - 1) / (_FULL_CREDIT_SPEEDUP - 1))
-    return 1 - (1 - verdict.own_share) * (1 - gain**_CREDIT_POWER)
+    speedup = verdict.own_speedup or 0  # work that was not shown to be its own may be torch's
+    for_work = (verdict.own_share or 0) * math.sqrt(min(1, speedup / _USEFUL_SPEEDUP))
+    for_gain = min(1, max(0, speedup - 1) / (_FULL_CREDIT_SPEEDUP - 1))
+    return for_work + (1 - for_work) * for_gain
 
 
 def _kevin(verdict: Verdict, settings: RewardSettings) -> float:

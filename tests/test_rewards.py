@@ -1,4 +1,5 @@
 import itertools
+import random
 import re
 from pathlib import Path
 
@@ -34,19 +35,80 @@ def correct(speedup, own_share=1, whole_speedup=None):
     return Verdict(status=Status.CORRECT, own_speedup=speedup, own_share=own_share, launched=True, **times)
 
 
-def test_the_default_reward_pays_for_own_kernels_in_order():
-    def paid(*figures):
-        return reward(correct(*figures), DEFAULTS)
+def paid(*figures, settings=DEFAULTS):
+    verdict = correct(*figures)
+    verdict = verdict.model_copy(update={"limit_ms": verdict.reference_ms / 5})
+    return module.RECIPES[settings.reward](verdict, settings)
 
-    token, failed = paid(1, 0.08), reward(Verdict(status=Status.WRONG, launched=True), DEFAULTS)
-    assert paid(1.1, 1 - 1 / 1.1) > paid(0.9999)
-    assert paid(1 / 3) > (paid(1 / 3) + 3 * failed) / 4 > token > failed
-    assert paid(1, 0.08, 6.1) == token
-    assert paid(0.5) > paid(1.07, 0.27) > paid(1.01, 0.27) == pytest.approx(paid(1, 0.27), abs=0.002)
-    for speedup in (0.01, 0.5, 1, 3):
-        assert paid(speedup) == reward(correct(speedup), RewardSettings(reward="speedup"))
-    all_or_nothing = RewardSettings(partial_credit=False)
-    assert reward(correct(1 / 3), all_or_nothing) / 4 > reward(correct(1, 0.08), all_or_nothing)
+
+def draws(count=2000):
+    """Pairs of an own speedup and an own share, with many near the formula's corners."""
+    rng = random.Random(0)
+    for _ in range(count):
+        speedup = rng.choice([10 ** rng.uniform(-4, 3), rng.uniform(0.45, 0.55), rng.uniform(0.98, 1.12)])
+        yield speedup, rng.choice([0, 1, rng.random()])
+
+
+ALL_OR_NOTHING = RewardSettings(partial_credit=False)
+FAILED = reward(Verdict(status=Status.WRONG, launched=True), DEFAULTS)
+
+
+@pytest.mark.parametrize("partial_credit", [True, False])
+@pytest.mark.parametrize("recipe", ["default", "roofline"])
+def test_more_own_speed_or_share_never_pays_less_under_any_weights(recipe, partial_credit):
+    rng = random.Random(1)
+    for speedup, share in draws():
+        weights = {key: 10 ** rng.uniform(-4, 2) for key in KEYS}
+        settings = RewardSettings(reward=recipe, partial_credit=partial_credit, **weights)
+        least = paid(speedup, share, settings=settings) - 1e-9
+        assert paid(speedup * (1 + 10 ** rng.uniform(-3, 1)), share, settings=settings) >= least
+        assert paid(speedup, rng.uniform(share, 1), settings=settings) >= least
+        assert least >= module.RECIPES[recipe](Verdict(status=Status.WRONG, launched=True), settings) - 2e-9
+
+
+@pytest.mark.parametrize(("settings", "most"), [(DEFAULTS, 0.07), (ALL_OR_NOTHING, 0.08)])
+def test_a_percent_of_speed_moves_the_reward_little(settings, most):
+    for speedup, share in draws():
+        assert paid(1.01 * speedup, share, settings=settings) - paid(speedup, share, settings=settings) <= most
+
+
+def test_a_gain_of_four_percent_outranks_a_whole_kernel_at_a_fifth_of_the_speed():
+    assert all(paid(1.04, share) > paid(0.2) for _, share in draws())
+
+
+@pytest.mark.parametrize("settings", [DEFAULTS, ALL_OR_NOTHING])
+def test_a_token_kernel_earns_little_however_fast_the_torch_around_it_is(settings):
+    rng = random.Random(2)
+    for whole_speedup, _ in draws():
+        token = paid(rng.uniform(0.9, 1.02), rng.uniform(0, 0.08), whole_speedup, settings=settings)
+        assert token <= 0.25 < paid(1 / 3, settings=settings)
+
+
+def test_whole_kernels_at_half_speed_or_better_are_paid_in_full():
+    for speedup, _ in draws():
+        speedup = max(0.5, speedup)
+        assert paid(speedup) == pytest.approx(0.3 + 0.7 * speedup / (1 + speedup))
+
+
+def test_a_whole_kernel_at_a_tenth_of_the_speed_clearly_beats_failing():
+    assert paid(0.1) > 2 * FAILED
+
+
+@pytest.mark.parametrize("settings", [DEFAULTS, ALL_OR_NOTHING])
+def test_one_real_kernel_in_four_beats_a_sure_token_one(settings):
+    failed = reward(Verdict(status=Status.WRONG, launched=True), settings)
+    assert (paid(1 / 3, settings=settings) + 3 * failed) / 4 > paid(1, 0.08, settings=settings)
+
+
+@pytest.mark.parametrize("recipe", ["default", "roofline"])
+def test_speed_that_is_not_shown_to_be_its_own_is_not_paid(recipe):
+    verdict = Verdict(status=Status.CORRECT, speedup=4, kernel_ms=1, reference_ms=4, limit_ms=1)
+    assert reward(verdict, RewardSettings(reward=recipe)) == pytest.approx(FAILED)
+
+
+def test_kernelbenchs_protocol_pays_by_the_speedup():
+    verdict = Verdict(status=Status.CORRECT, speedup=4, kernel_ms=1, reference_ms=4, protocol="kernelbench")
+    assert reward(verdict, DEFAULTS) == pytest.approx(0.86)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +159,7 @@ def test_torch_alone_never_beats_a_kernel_that_fails_to_compile(status):
 
 @pytest.mark.parametrize("speedup", [5e-324, 1.7e308])
 def test_any_speedup_is_bounded(speedup):
-    assert 0.3 <= round(reward(correct(speedup), DEFAULTS), 9) <= 1
+    assert 0.1 <= round(reward(correct(speedup), DEFAULTS), 9) <= 1
 
 
 @pytest.mark.parametrize("value", [0, -1, 1e-30, 1e300, float("nan"), float("inf")])
@@ -121,8 +183,8 @@ def test_recipes(settings, expected):
     verdicts = [
         Verdict(status=Status.CHEATED),
         Verdict(status=Status.WRONG, launched=True),
-        Verdict(status=Status.CORRECT, speedup=1, kernel_ms=4, reference_ms=4, limit_ms=2),
-        Verdict(status=Status.CORRECT, speedup=4, kernel_ms=1, reference_ms=4, limit_ms=2),
+        correct(1).model_copy(update={"limit_ms": 0.5}),
+        correct(4).model_copy(update={"limit_ms": 2}),
     ]
     assert [reward(verdict, RewardSettings(**settings)) for verdict in verdicts] == pytest.approx(expected)
     assert reward(Verdict(status=Status.UNSCORED), RewardSettings(**settings)) is None

@@ -160,6 +160,12 @@ class RunFolder:
                 env.reward = self.earlier.default_reward
                 logger.info("This run began under an earlier default reward, and keeps it: reward: %s.", env.reward)
             self._require_same_run(self.earlier)
+            if state.version == "0.1.0" and env.pays_own_work:
+                logger.warning(
+                    "This run began under release 0.1.0, and goes on under today's formula for reward: %s, which pays "
+                    "small real gains more and very slow kernels less. Its stored rewards stay as they are.",
+                    env.reward,
+                )
         elif any((self.path / f"{name}.jsonl").is_file() for name in ("samples", "outcomes", "groups")):
             raise InputError(f"{self.path} holds records but no run.json. {_ELSEWHERE}")
 

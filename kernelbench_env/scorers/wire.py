@@ -5,7 +5,7 @@ A request names its version and rules, so that a scorer restarted with others re
 
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kernelbench_env import __version__
 from kernelbench_env.config import ScoringSettings
@@ -28,15 +28,14 @@ class Rules(Record):
     precision: Precision | None = None
     baseline: Baseline | None = None
     language: str | None = None
-    # Sent only if `varied`, since release 0.1.0 refuses a key that it does not know.
-    shapes: Shapes | None = Field(None, exclude_if=lambda shapes: shapes != "varied")
+    shapes: Shapes | None = None
 
     @classmethod
     def of(cls, settings: ScoringSettings) -> Self:
         return cls(**settings.model_dump(include=set(cls.model_fields)))
 
     def require(self, offered: "Rules") -> None:
-        theirs = vars(offered) | {"shapes": offered.shapes or "fixed"}
+        theirs = vars(offered)
         if differing := {key: ours for key, ours in vars(self).items() if ours not in (None, theirs[key])}:
             raise Mismatch(
                 f"The scorer grades with {', '.join(f'{key} {theirs[key]}' for key in differing)}, but the client "

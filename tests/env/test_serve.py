@@ -136,7 +136,8 @@ async def test_a_real_model_feeds_a_step_of_the_example_trainer(api, make_env, f
 
     async def score_by_length(problem, completion):
         """A model this small writes no kernel, and a group of equal rewards would give no gradient."""
-        return Verdict(status=Status.CORRECT, speedup=1 + len(completion), kernel_ms=1, reference_ms=1)
+        speedup = 1 + len(completion)
+        return Verdict(status=Status.CORRECT, speedup=speedup, own_speedup=speedup, kernel_ms=1, reference_ms=1)
 
     monkeypatch.setattr(fake_scorer, "score", score_by_length)
     model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)

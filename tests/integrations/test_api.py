@@ -60,7 +60,8 @@ async def test_a_failed_audit_costs_a_problem_only_that_group(fake_scorer):
 async def test_a_group_ties_speeds_within_the_noise_and_keeps_the_measurements(fake_scorer):
     async def score(problem, completion):
         speedup = float(completion)
-        return Verdict(status=Status.CORRECT, speedup=speedup, kernel_ms=1, reference_ms=speedup, uncertainty=0.01)
+        figures = {"speedup": speedup, "own_speedup": speedup, "own_share": 1, "uncertainty": 0.01}
+        return Verdict(status=Status.CORRECT, kernel_ms=1, reference_ms=speedup, **figures)
 
     fake_scorer.score = score
     async with open_grader() as grader:

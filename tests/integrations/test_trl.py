@@ -95,7 +95,7 @@ def test_a_grpo_step_learns_from_the_rewards(fake_scorer, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     verdicts = [
-        Verdict(status=Status.CORRECT, speedup=1, kernel_ms=1, reference_ms=1),
+        Verdict(status=Status.CORRECT, speedup=1, own_speedup=1, own_share=1, kernel_ms=1, reference_ms=1),
         Verdict(status=Status.UNSCORED),
         Verdict(status=Status.NO_CODE),
         Verdict(status=Status.NO_CODE),

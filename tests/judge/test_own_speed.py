@@ -209,7 +209,7 @@ def paid(verdict):
 
 
 @pytest.mark.parametrize("lazy", LAZY)
-async def test_a_slow_whole_kernel_outranks_a_token_one(scorer, lazy):
+async def test_a_token_kernel_earns_less_than_a_whole_one_at_a_third_of_the_speed(scorer, lazy):
     problem = load_problem(str(ROOT / "tests/kernels/problems/linear_relu.py"))
     whole = await scorer.score(problem, SUBMISSION % "ext.whole(x, self.weight)")
     token = await scorer.score(problem, SUBMISSION % LAZY[lazy])
@@ -217,7 +217,8 @@ async def test_a_slow_whole_kernel_outranks_a_token_one(scorer, lazy):
     assert whole.own_share > 0.99 and "still in torch" not in whole.feedback
     assert token.own_share < 0.2 and "still in torch" in token.feedback
     assert token.left_to_torch[0].name in ("aten::matmul", "aten::conv1d")
-    assert paid(Verdict(status=Status.WRONG, launched=True)) <= paid(token) < paid(whole)
+    at_a_third = whole.model_copy(update={"own_speedup": 1 / 3})
+    assert paid(Verdict(status=Status.WRONG, launched=True)) <= paid(token) < paid(at_a_third)
 
 
 async def test_an_operator_that_python_can_decompose_is_not_free(scorer):

@@ -12,6 +12,7 @@ from tests.support.commands import records
 
 
 def timed(speedup, uncertainty=0.01, **fields):
+    fields = {"own_speedup": speedup, "own_share": 1} | fields
     return Verdict(
         status="correct", speedup=speedup, kernel_ms=1 / speedup, reference_ms=1, uncertainty=uncertainty, **fields
     )

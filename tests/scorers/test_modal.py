@@ -83,6 +83,14 @@ class TestModal(Contract):
         with pytest.raises(InputError, match=r"the client 0\.0\.1"):
             await back_end.scorer._send(wire.Request(version="0.0.1"))
 
+    async def test_a_worker_of_another_release_is_refused_by_name(self, back_end, monkeypatch):
+        async def call(payload):
+            return {"version": "0.1.0", "container": "old", "reply": "{}"}
+
+        monkeypatch.setattr(back_end.scorer, "_call", call)
+        with pytest.raises(InputError, match=r"runs kernelbench-env 0\.1\.0"):
+            await back_end.scorer.score(PROBLEM, fresh())
+
 
 async def test_workers_are_confined_pinned_and_have_their_headers(stand_in):
     worker = stand_in.definition("Worker.*")

@@ -49,6 +49,12 @@ async def test_no_cluster_is_a_clear_error(cache_dir, monkeypatch):
             await open_scorer(settings_for(cache_dir, scorer="ray")).__aenter__()
 
 
+async def test_nodes_of_another_release_are_refused_by_name(cluster, cache_dir, monkeypatch):
+    monkeypatch.setattr("kernelbench_env.scorers.ray.ray_scorer.__version__", "0.1.0")
+    with pytest.raises(HostError, match=r"and the client 0\.1\.0"):
+        await open_scorer(settings_for(cache_dir, scorer="ray", build_workers=1)).__aenter__()
+
+
 def judges(under=None):
     def is_judge(process):
         return " ".join(process.cmdline()).startswith("ray::JudgeActor") and process.parent().name() == "raylet"

@@ -11,7 +11,7 @@ import pytest
 from fastapi import Request, WebSocket
 from fastapi.responses import RedirectResponse
 
-from kernelbench_env import cli
+from kernelbench_env import __version__, cli
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import open_scorer, remote
@@ -144,6 +144,15 @@ async def test_a_client_with_other_rules_is_refused(rule):
     async with serving() as http:
         with pytest.raises(InputError, match="asks for {} {}".format(*next(iter(rule.items())))):
             await client(http, **rule).__aenter__()
+
+
+async def test_a_service_of_another_release_is_refused_by_name():
+    def add_routes(app):
+        app.get("/old/health")(lambda: {"version": "0.1.0", "a_field": "of its own"})
+
+    async with serving(add_routes=add_routes) as http:
+        with pytest.raises(InputError, match=rf"runs kernelbench-env 0\.1\.0 and the client {__version__}"):
+            await open_scorer(ScoringSettings(scorer=f"{http.base_url}/old")).__aenter__()
 
 
 async def test_other_deadlines_are_pointed_out(caplog):

@@ -56,6 +56,8 @@ class FakeScorer:
             return Verdict(
                 status=Status.CORRECT,
                 speedup=speedup,
+                own_speedup=speedup,
+                own_share=1,
                 kernel_ms=1,
                 reference_ms=speedup,
                 launched=True,

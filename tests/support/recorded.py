@@ -28,6 +28,7 @@ def sample(result: float | str, verdict: dict[str, Any] | None = None, **fields:
         judged = Verdict(status=Status(result), **verdict or {})
     else:
         judged = Verdict(status=Status.CORRECT, speedup=result, kernel_ms=1, reference_ms=result, **verdict or {})
+    recipe = RECIPES["default" if judged.own_speedup else "speedup"]
     defaults = {
         "rollout": "a",
         "episode": 0,
@@ -36,7 +37,7 @@ def sample(result: float | str, verdict: dict[str, Any] | None = None, **fields:
         "level": 1,
         "messages": [{"role": "user", "content": "Write a kernel."}],
         "text": answer(result),
-        "reward": None if result == "unscored" else RECIPES["default"](judged, RewardSettings()),
+        "reward": None if result == "unscored" else recipe(judged, RewardSettings()),
     }
     return Sample(verdict=judged, **defaults | fields)
 
