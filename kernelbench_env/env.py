@@ -172,6 +172,7 @@ class KernelBenchEnv(BaseEnv):
             await self._api.call("GET", "/info")
         # Atropos calls cleanup() after every rollout and never at the end, so the run is closed by env_manager.
         self._run = await self._stack.enter_async_context(open_run(self._config, self._command))
+        assert self._run.context.tokenizer
         self.tokenizer = self._run.context.tokenizer.backend
         self._name_models()
         if self._command != "serve":

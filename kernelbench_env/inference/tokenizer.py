@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
@@ -48,13 +48,17 @@ class ChatTokenizer:
     def __init__(
         self, name: str, thinking: bool = False, backend: Any = None, options: Mapping[str, Any] | None = None
     ) -> None:
-        """Another trainer brings its own `backend`, and the `options` with which it renders the chat template."""
         self.name = name
         self.backend = backend if backend is not None else byte_tokenizer() if name == BYTES else _load(name)
         self._options = {"enable_thinking": thinking} if options is None else options
         self._special = set(self.backend.all_special_ids)
         if not self.backend.chat_template:
             raise InputError(f"The tokenizer {name} has no chat template. Use an instruction-tuned model's.")
+
+    @classmethod
+    def of(cls, tokenizer: Any, **chat_template_kwargs: Any) -> Self:
+        """From a trainer's own Hugging Face tokenizer."""
+        return cls(tokenizer.name_or_path, backend=tokenizer, options=chat_template_kwargs)
 
     def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
         try:
@@ -65,7 +69,7 @@ class ChatTokenizer:
             raise InputError(f"The chat template of {self.name} refuses the prompt: {error}") from error
         return Prompt(problem_id, messages, self._encode(text), opened_reasoning(text))
 
-    def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float], cut_off: bool) -> Completion:
+    def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float] | None, cut_off: bool) -> Completion:
         """Decodes here, because servers leave out special tokens, and some models' reasoning tags are such."""
         said = tokens[:-1] if not cut_off and tokens[-1] in self._special else tokens
         return Completion(prompt.opening + self.decode(said), tokens, logprobs, cut_off)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,18 +13,21 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
+from kernelbench_env.inference.policy import Prompt
+from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import Split, load_problem
 from kernelbench_env.problems.dataset import is_corpus_row
-from kernelbench_env.rewards import RewardContext, own_function, reward
+from kernelbench_env.rewards import own_function
+from kernelbench_env.rollout.context import Context
+from kernelbench_env.rollout.credit import episode_rewards, tied_rewards
 from kernelbench_env.rollout.curriculum import ProblemPool
+from kernelbench_env.rollout.episode import Episode, Turn, graded
 from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.runs.records import Message
 from kernelbench_env.scorers.local import LocalScorer
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
-from kernelbench_env.settings.keys import redacted
 from kernelbench_env.sizes import resized
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import Status, Verdict
@@ -89,11 +92,35 @@ class Grader:
         """The chat messages that ask for a kernel."""
         return self._prompts.messages(self._as_known(problem))
 
+    def episode(
+        self,
+        problem: Problem | str,
+        tokenizer: ChatTokenizer | None = None,
+        *,
+        messages: Sequence[Message] | None = None,
+        context_tokens: int | None = None,
+    ) -> Episode:
+        """`messages` replace the first prompt. With a tokenizer, every turn is made to fit `context_tokens`."""
+        if not isinstance(tokenizer, ChatTokenizer | None):
+            raise InputError("Pass a Hugging Face tokenizer as ChatTokenizer.of(tokenizer).")
+        if context_tokens and not tokenizer:
+            raise InputError("An episode needs a tokenizer to fit context_tokens.")
+        problem, context = self._as_known(problem), Context(self.settings, self._prompts, tokenizer, context_tokens)
+        first = context.first(problem) if messages is None else context.prompt(problem.id, list(map(dict, messages)))
+        if context.budget(first) <= 0:
+            raise InputError(f"The prompt of {problem.id} fills the context, with {len(first.tokens)} tokens.")
+        return Episode(problem, first, context, self._scorer, self._config)
+
+    async def rewards(self, episodes: Sequence[Episode]) -> list[float | None]:
+        """One for each finished episode of a group, with speeds tied. None where there is nothing to teach."""
+        if len({episode.problem.digest for episode in episodes}) != 1 or not all(each.done for each in episodes):
+            raise InputError("Expected finished episodes of one problem.")
+        return await episode_rewards([episode.turns for episode in episodes], self.settings)
+
     async def grade(self, problem: Problem | str, completion: str, tokens: int = 0, *, turn: int = 1) -> Grade:
         """Scores any problem, audited or not. `tokens` is the completion's length, for the length penalty."""
-        context = RewardContext(await self._settled(problem), completion, turn)
-        verdict = await self._score(context.problem, completion)
-        return Grade(verdict, await self._reward(verdict, context, tokens))
+        result = await self._graded(await self._settled(problem), completion, tokens, turn)
+        return Grade(result.verdict, result.reward)
 
     async def grade_group(
         self, problem: Problem | str, completions: Sequence[str], tokens: Sequence[int] | None = None
@@ -105,26 +132,18 @@ class Grader:
         if not await self.admits(problem):
             reason = f"The problem is left out: {self._audits.reasons()[problem.id]}"
             return [Grade(Verdict(status=Status.UNSCORED, feedback=reason), None) for _ in completions]
-        verdicts = await run_all(self._score(problem, completion) for completion in completions)
-        tied = tie_speeds(verdicts, self.settings)
-        lengths = tokens or [0] * len(verdicts)
-        contexts = [RewardContext(problem, completion) for completion in completions]
-        rewards = await run_all(map(self._reward, tied, contexts, lengths))
-        return list(map(Grade, verdicts, rewards))
+        answers = zip(completions, tokens or [0] * len(completions), strict=True)
+        turns = await run_all(self._graded(problem, *answer) for answer in answers)
+        tied = await tied_rewards([[turn] for turn in turns], self.settings)
+        return [Grade(turn.verdict, reward) for turn, [reward] in zip(turns, tied, strict=True)]
 
     async def _leave_the_gpu(self) -> None:
         if isinstance(self._scorer, LocalScorer) and self._scorer.device.kind == "cuda":
             await self._scorer.unload()
 
-    async def _score(self, problem: Problem, completion: str) -> Verdict:
-        if not isinstance(completion, str):
-            raise InputError(f"Expected a completion's text, got {type(completion).__name__}.")
-        return redacted(await self._scorer.score(problem, completion), self._config)
-
-    async def _reward(self, verdict: Verdict, context: RewardContext, tokens: int) -> float | None:
-        share = tokens / self.settings.max_token_length
-        ignored = self.settings.ignore_cut_off and share >= 1
-        return None if ignored else await reward(verdict, self.settings, context, share)
+    async def _graded(self, problem: Problem, completion: str, tokens: int, turn: int = 1) -> Turn:
+        unseen = Prompt(problem.id, [], [], turn=turn)
+        return await graded(self._scorer, self._config, problem, unseen, completion, tokens)
 
     @cached_property
     def _training_ids(self) -> set[str]:
@@ -204,6 +223,13 @@ class BlockingGrader:
     def messages(self, problem: Problem | str) -> list[Message]:
         return self._opened()[1].messages(problem)
 
+    def episode(self, problem: Problem | str, tokenizer: ChatTokenizer | None = None, **options: Any) -> Episode:
+        """Pass its steps to `run`."""
+        return self._opened()[1].episode(problem, tokenizer, **options)
+
+    def rewards(self, episodes: Sequence[Episode]) -> list[float | None]:
+        return self._call(lambda grader: grader.rewards(episodes))
+
     def grade(self, problem: Problem | str, completion: str, tokens: int = 0, *, turn: int = 1) -> Grade:
         return self._call(lambda grader: grader.grade(problem, completion, tokens, turn=turn))
 
@@ -215,18 +241,24 @@ class BlockingGrader:
     def grade_groups(
         self, groups: Sequence[tuple[Problem | str, Sequence[str], Sequence[int] | None]]
     ) -> list[list[Grade]]:
-        """`grade_group` for each set of arguments, all at once, which keeps every device and compiler busy.
+        """`grade_group` for each set of arguments, all at once."""
+        grader = self._opened()[1]
+        return self.run(grader.grade_group(*group) for group in groups)
+
+    def run(self, steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        """Runs episodes' steps all at once, which keeps every device and compiler busy.
 
         If this process uses a GPU too, it and a local scorer each free their spare memory for the other's turn.
         """
+        steps = list(steps)  # a generator may sample, which belongs on the caller's thread
         torch, shared = sys.modules.get("torch"), False
         if torch and (shared := torch.cuda.is_initialized() and self.settings.scorer == "local"):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        grades = self._call(lambda grader: run_all(grader.grade_group(*group) for group in groups))
+        results = self._call(lambda _: run_all(steps))
         if shared:
             self._call(Grader._leave_the_gpu)
-        return grades
+        return results
 
     def _opened(self) -> tuple[BlockingPortal, Grader]:
         if not self._open:

@@ -17,7 +17,7 @@ from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
-from kernelbench_env.rollout.prompts import next_conversation
+from kernelbench_env.rollout.episode import Episode
 from kernelbench_env.runs.records import Message
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
@@ -70,8 +70,7 @@ class KernelEnvironment(Environment):
         super().__init__()
         self._grader = grader
         self._selection = selection
-        self._problem: Problem | None = None
-        self._messages: list[Message] = []
+        self._episode: Episode | None = None
         self._state = State()
 
     @property
@@ -87,28 +86,26 @@ class KernelEnvironment(Environment):
         **unknown: Any,
     ) -> KernelObservation:
         """Equal seeds give the same problem, which is how a group's episodes share one."""
-        self._problem = None
+        self._episode = None
         if unknown or not isinstance(seed, int | None) or not isinstance(held_out, bool):
             raise InputError("reset takes an integer `seed`, a `problem`, an `episode_id` and a boolean `held_out`.")
         chosen = await (self._draw(seed, held_out) if problem is None else self._named(str(problem)))
         chosen = await self._grader.grown(chosen)
         self._state = State(episode_id=str(episode_id or uuid.uuid4().hex), problem=chosen.id)
-        self._problem, self._messages = chosen, self._grader.messages(chosen)
-        return KernelObservation(problem=chosen.id, messages=self._messages)
+        self._episode = self._grader.episode(chosen)
+        return KernelObservation(problem=chosen.id, messages=self._episode.messages)
 
     async def step_async(self, action: KernelAction, timeout_s: float | None = None, **_: Any) -> KernelObservation:
-        settings, problem = self._grader.settings, self._problem
-        if problem is None or self._state.step_count >= settings.max_turns:
+        if (episode := self._episode) is None or episode.done:
             raise InputError(f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws.")
-        grade = await self._grader.grade(problem, action.completion, action.tokens, turn=self._state.step_count + 1)
-        cut_off = action.tokens >= settings.max_token_length
-        self._messages = next_conversation(
-            self._messages, action.completion, grade.verdict, cut_off, prompts=settings.prompts
-        )
+        turn = await episode.step(action.completion, action.tokens)
         self._state.step_count += 1
-        done = self._state.step_count >= settings.max_turns
         return KernelObservation(
-            problem=problem.id, messages=self._messages, verdict=grade.verdict, reward=grade.reward, done=done
+            problem=episode.problem.id,
+            messages=episode.messages,
+            verdict=turn.verdict,
+            reward=turn.reward,
+            done=episode.done,
         )
 
     def reset(self, *_: Any, **__: Any) -> KernelObservation:

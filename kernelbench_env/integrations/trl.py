@@ -29,9 +29,7 @@ def make_reward(
     TRL's text lacks special tokens, and reasoning tags that the prompt ends with. The trainer's `tokenizer` and
     `chat_template_kwargs` bring them back.
     """
-    chat = None
-    if tokenizer is not None:
-        chat = ChatTokenizer(tokenizer.name_or_path, backend=tokenizer, options=chat_template_kwargs)
+    chat = None if tokenizer is None else ChatTokenizer.of(tokenizer, **chat_template_kwargs)
     if grader.settings.scorer == "local" and os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError(
             "Each training process would start a scorer of its own on the same devices. "

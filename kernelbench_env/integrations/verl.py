@@ -12,12 +12,9 @@ import threading
 from collections import Counter, defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
-from kernelbench_env.errors import InputError
 from kernelbench_env.integrations.grader import BlockingGrader, Grade
+from kernelbench_env.integrations.workers import read_problem, require_shared
 from kernelbench_env.problem import Problem
-from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Status
 
 if TYPE_CHECKING:
@@ -67,21 +64,6 @@ def compute_score(
         "speedup": grade.verdict.speedup or 0.0,
         "unscored": float(grade.reward is None),
     }
-
-
-def read_problem(ground_truth: str) -> Problem:
-    try:
-        return Problem.model_validate_json(ground_truth)
-    except ValidationError:
-        raise InputError("ground_truth does not hold a problem. Make the dataset with make_dataset.") from None
-
-
-def require_shared(settings: EnvSettings, key: str) -> None:
-    if settings.scorer == "local":
-        raise InputError(
-            "Each of verl's workers would start a scorer of its own on the same devices. "
-            f"Start one with `kernelbench-env scorer`, and set {key} to its URL."
-        )
 
 
 class _Worker:

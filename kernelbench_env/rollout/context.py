@@ -6,6 +6,7 @@ from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.prompts import Prompts
+from kernelbench_env.runs.records import Message
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Verdict
 
@@ -14,7 +15,8 @@ from kernelbench_env.verdict import Verdict
 class Context:
     settings: EnvSettings
     prompts: Prompts
-    tokenizer: ChatTokenizer
+    tokenizer: ChatTokenizer | None
+    """None where a trainer moves only text. Then every prompt fits."""
     server_tokens: int | None
     trainer_tokens: int | None = None
 
@@ -35,20 +37,22 @@ class Context:
             system = [extra, *(message["content"] for message in messages if message["role"] == "system")]
             others = [message for message in messages if message["role"] != "system"]
             messages = [{"role": "system", "content": "\n\n".join(system)}, *others]
-        return self.tokenizer.prompt(problem.id, messages)
+        return self.prompt(problem.id, messages)
 
-    def following(self, first: Prompt, last: Prompt, completion: Completion, verdict: Verdict) -> Prompt | None:
-        """The prompt after `last`, or None where the episode ends. The oldest turns make way for a full completion."""
-        if last.turn >= self.settings.max_turns:
-            return None
+    def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
+        return self.tokenizer.prompt(problem_id, messages) if self.tokenizer else Prompt(problem_id, messages, [])
+
+    def following(self, first: Prompt, last: Prompt, completion: Completion, verdict: Verdict) -> tuple[Prompt, bool]:
+        """The prompt after `last`, and whether to go on. The oldest turns make way for a full completion."""
         earlier = last.messages[len(first.messages) :]
         history = self.prompts.following(earlier, completion.text, verdict, completion.cut_off)
+        if last.turn >= self.settings.max_turns:  # nothing is sampled from it, so it needs no tokens
+            return Prompt(first.problem_id, first.messages + history, []), False
         for start in range(0, len(history), 2):
-            prompt = self.tokenizer.prompt(first.problem_id, first.messages + history[start:])
-            if self.budget(prompt) == self.settings.max_token_length:
+            prompt = self.prompt(first.problem_id, first.messages + history[start:])
+            if fits := self.budget(prompt) == self.settings.max_token_length:
                 break
         else:
             # Only the latest turn is left. Going on is of use if an answer as long as that turn still fits.
-            if self.budget(prompt) < len(prompt.tokens) - len(first.tokens):
-                return None
-        return replace(prompt, turn=last.turn + 1, episode=last.episode)
+            fits = self.budget(prompt) >= len(prompt.tokens) - len(first.tokens)
+        return replace(prompt, turn=last.turn + 1, episode=last.episode), fits

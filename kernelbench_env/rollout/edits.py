@@ -71,7 +71,7 @@ def _likeness(data: Mapping[str, Any], group: Group) -> tuple[bool, int, int]:
 
 
 def _tokens(row: Attempt) -> tuple[int, ...]:
-    return (*row.prompt.tokens, *row.completion.tokens)
+    return (*row.turn.prompt.tokens, *row.turn.completion.tokens)
 
 
 def _rescored(source: Group, data: dict[str, Any], rows: Sequence[Attempt | None]) -> Outcome:

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelbench_env.inference.policy import Completion, Prompt
-from kernelbench_env.rewards import RewardContext, reward
-from kernelbench_env.rollout.ties import tie_speeds
+from kernelbench_env.rollout.credit import credits, tied_rewards
+from kernelbench_env.rollout.episode import Turn
 from kernelbench_env.runs.records import DropCause, Outcome, Sample
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.tasks import run_all
-from kernelbench_env.verdict import Status, Verdict
+from kernelbench_env.verdict import Status
 
 # What Atropos trainers expect at the positions of the prompt.
 _MASKED_TOKEN = -100
@@ -21,12 +19,10 @@ _MASKED_LOGPROB = 1.0
 
 @dataclass(frozen=True)
 class Attempt:
-    """A sample with its tokens, which the stored record leaves out."""
+    """A turn, which has the tokens, and its stored record."""
 
-    prompt: Prompt
-    completion: Completion
+    turn: Turn
     sample: Sample
-    context: RewardContext
 
 
 @dataclass(frozen=True)
@@ -59,15 +55,7 @@ def counted_scores(data: dict[str, Any]) -> list[float | None]:
 
 async def make_groups(episodes: Sequence[Sequence[Attempt]], draw: int, settings: EnvSettings) -> list[Group]:
     turns = [[attempt for attempt in turn if attempt] for turn in itertools.zip_longest(*episodes)]
-    # An episode's best may come from any turn, so that credit compares speeds across turns too.
-    compared = [list(itertools.chain(*turns))] if settings.turn_credit == "best" else turns
-    tied: list[list[float | None]] = [[None] * len(episode) for episode in episodes]
-    for attempts in compared:
-        verdicts = tie_speeds([attempt.sample.verdict for attempt in attempts], settings)
-        earned = await run_all(_tied_reward(*pair, settings) for pair in zip(attempts, verdicts, strict=True))
-        for attempt, value in zip(attempts, earned, strict=True):
-            tied[attempt.sample.episode][attempt.sample.turn - 1] = value
-
+    tied = await tied_rewards([[attempt.turn for attempt in episode] for episode in episodes], settings)
     credited = credits(tied, settings)
     groups = []
     for turn, attempts in enumerate(turns):
@@ -78,15 +66,6 @@ async def make_groups(episodes: Sequence[Sequence[Attempt]], draw: int, settings
         outcome = Outcome(rollout=samples[0].rollout, turn=turn + 1, problem=samples[0].problem, draw=draw)
         groups.append(_group(attempts, outcome, rewards, scores, settings))
     return groups
-
-
-async def _tied_reward(attempt: Attempt, tied: Verdict, settings: EnvSettings) -> float | None:
-    sample = attempt.sample
-    if settings.ignore_cut_off and sample.cut_off:
-        return None
-    if tied == sample.verdict:  # the user's function may be slow
-        return sample.reward
-    return await reward(tied, settings, attempt.context, sample.completion_tokens / settings.max_token_length)
 
 
 def _group(
@@ -125,7 +104,7 @@ def _group(
 def _scored_data(
     attempts: Sequence[Attempt], scores: list[float], zero_advantage: list[bool], settings: EnvSettings
 ) -> dict[str, Any]:
-    pairs = [(attempt.prompt, attempt.completion) for attempt in attempts]
+    pairs = [(attempt.turn.prompt, attempt.turn.completion) for attempt in attempts]
     logprobs = [[_MASKED_LOGPROB] * len(p.tokens) + c.logprobs for p, c in pairs if c.logprobs is not None]
     top_k = {"top_k": settings.top_k} if settings.top_k else {}
     conversations = [[*p.messages, {"role": "assistant", "content": c.text}] for p, c in pairs]
@@ -139,23 +118,3 @@ def _scored_data(
         "generation_params": {"temperature": settings.temperature, "top_p": settings.top_p} | top_k,
         "messages": conversations if settings.include_messages else None,
     }
-
-
-def credits(episodes: Sequence[Sequence[float | None]], settings: EnvSettings) -> list[list[float | None]]:
-    """Each turn's credit, from each episode's rewards by turn. A turn without a reward gets none."""
-    if settings.turn_credit == "best":
-        return [[r if r is None else max(x for x in rewards if x is not None) for r in rewards] for rewards in episodes]
-
-    # An unscored turn stands in with its siblings' mean, so that our failure costs the turns before it nothing.
-    turns = range(max(map(len, episodes)))
-    known = [[r for rewards in episodes for r in rewards[turn : turn + 1] if r is not None] for turn in turns]
-    typical = [statistics.mean(rewards) if rewards else 0.0 for rewards in known]
-
-    def discounted(rewards: Sequence[float | None]) -> list[float | None]:
-        total, credited = 0.0, list(rewards)
-        for turn, own in reversed(list(enumerate(rewards))):
-            total = (typical[turn] if own is None else own) + settings.turn_discount * total
-            credited[turn] = None if own is None else total
-        return credited
-
-    return [discounted(rewards) for rewards in episodes]

@@ -22,10 +22,10 @@ from kernelbench_env.inference.servers import InferenceServer
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
-from kernelbench_env.rollout.episodes import Player, Rollout
 from kernelbench_env.rollout.groups import Group, make_groups
 from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.pause import Pause
+from kernelbench_env.rollout.player import Player, Rollout
 from kernelbench_env.runs.evaluation import summarize
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor, Progress

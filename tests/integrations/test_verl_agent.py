@@ -9,7 +9,7 @@ import pytest
 
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.inference.tokenizer import byte_tokenizer
-from kernelbench_env.integrations import verl_agent
+from kernelbench_env.integrations import verl_agent, workers
 from kernelbench_env.problems import load_problem
 from kernelbench_env.tasks import SharedCalls
 
@@ -23,7 +23,7 @@ ROW = {
 @pytest.fixture(autouse=True)
 def _without_verl(monkeypatch, fake_scorer):
     monkeypatch.setitem(sys.modules, "verl.experimental.agent_loop", SimpleNamespace(AgentLoopOutput=SimpleNamespace))
-    monkeypatch.setattr(verl_agent, "_graders", SharedCalls(1))
+    monkeypatch.setattr(workers, "_graders", SharedCalls(1))
 
 
 class Sampler:
@@ -32,10 +32,15 @@ class Sampler:
 
     async def generate(self, request_id, prompt_ids, sampling_params):
         self.prompts.append(prompt_ids)
-        tokens = TOKENIZER.encode(self.answers.pop(0) + "<|end|>")[: sampling_params["max_tokens"]]
+        answer, aborted, _ = self.answers.pop(0).partition("ABORT")
+        tokens = TOKENIZER.encode(answer + ("" if aborted else "<|end|>"))[: sampling_params["max_tokens"]]
         version = {"max_global_steps": 3}
         return SimpleNamespace(
-            token_ids=tokens, log_probs=[-0.5] * len(tokens), routed_experts=None, extra_fields=version
+            token_ids=tokens,
+            log_probs=[-0.5] * len(tokens),
+            routed_experts=None,
+            extra_fields=version,
+            stop_reason="aborted" if aborted else "completed",
         )
 
 
@@ -72,6 +77,20 @@ async def test_a_group_is_settled_together():
     assert first == tied == pytest.approx(2.305, abs=1e-3)
     assert cheat == 0
     assert unscored == pytest.approx(2 * first / 3)
+
+
+@pytest.mark.parametrize("rule", ["best", "discounted"])
+@pytest.mark.parametrize("lost", [("wrong", "unscored"), ("wrong", "ABORT"), ("wrong", "correct 9ABORT")])
+async def test_an_episode_with_a_lost_turn_gets_no_advantage(rule, lost):
+    good, bad, ours, cheat = await rewards(
+        ("correct 2", "wrong"), ("wrong", "wrong"), lost, ("cheated", lost[1]), turn_credit=rule
+    )
+    assert (good, bad, cheat) == (2.3, 0, 0) and ours == pytest.approx(2.3 / 3)
+
+
+async def test_what_was_aborted_is_masked():
+    [turn] = await play(Sampler("ABORT"))
+    assert (len(turn.response_ids), turn.response_mask) == (1, [0])
 
 
 async def test_reasoning_that_the_template_opened_reaches_the_scorer(fake_scorer):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kernelbench_env.rollout.groups import credits
+from kernelbench_env.rollout.credit import credits
 from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.settings import EnvSettings

@@ -1,4 +1,4 @@
-"""Plays the episodes of a rollout: sample, score, record, and ask again with the feedback.
+"""Plays the episodes of a rollout against a policy, and records each turn.
 
 Episodes share their first request and then go at their own pace, so a slow build holds up only its own.
 """
@@ -10,15 +10,14 @@ from functools import cached_property
 from kernelbench_env.errors import HostError
 from kernelbench_env.inference.policy import Completion, Policy, Prompt, Sampling, SamplingError
 from kernelbench_env.problem import Problem
-from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.rollout.context import Context
+from kernelbench_env.rollout.episode import Episode, graded
 from kernelbench_env.rollout.groups import Attempt
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
-from kernelbench_env.settings.keys import redacted
 from kernelbench_env.sizes import Literals, resized
 from kernelbench_env.tasks import run_all
 
@@ -61,17 +60,16 @@ class Player:
         completions = await self._sample(first, rollout.episodes, rollout)
         return await run_all(self._episode(rollout, n, first, completion) for n, completion in enumerate(completions))
 
-    async def _episode(self, rollout: Rollout, episode: int, first: Prompt, completion: Completion) -> list[Attempt]:
-        env, problem = self.config.env, rollout.posed
-        prompt, attempts = replace(first, episode=first.episode + episode), []
+    async def _episode(self, rollout: Rollout, number: int, first: Prompt, completion: Completion) -> list[Attempt]:
+        problem, attempts = rollout.posed, []
+        first = replace(first, episode=first.episode + number)
+        episode = Episode(problem, first, self.context, self.scorer, self.config)
         while True:
-            verdict = redacted(await self.scorer.score(problem, completion.text), self.config)
-            following = self.context.following(first, prompt, completion, verdict)
-            context = RewardContext(problem, completion.text, prompt.turn)
+            turn = await episode.step(completion)
             sample = Sample(
                 rollout=rollout.id,
-                turn=prompt.turn,
-                episode=episode,
+                turn=turn.prompt.turn,
+                episode=number,
                 phase=rollout.phase,
                 step=rollout.step,
                 model=completion.model or None,
@@ -80,29 +78,26 @@ class Player:
                 problem_digest=rollout.problem.digest,
                 problem_sizes=rollout.sizes,
                 level=problem.level,
-                messages=prompt.messages,
+                messages=turn.prompt.messages,
                 text=completion.text,
-                prompt_tokens=len(prompt.tokens),
-                completion_tokens=len(completion.tokens),
+                prompt_tokens=len(turn.prompt.tokens),
+                completion_tokens=turn.length,
                 cut_off=completion.cut_off,
-                final=following is None,
-                verdict=verdict,
-                reward=await reward(verdict, env, context, len(completion.tokens) / env.max_token_length),
+                final=episode.done,
+                verdict=turn.verdict,
+                reward=turn.earned,
             )
             self.folder.add_sample(sample)
             self.monitor.add_sample(sample)
-            attempts.append(Attempt(prompt, completion, sample, context))
-            if following is None:
+            attempts.append(Attempt(turn, sample))
+            if episode.done:
                 return attempts
-            prompt = following
-            [completion] = await self._sample(prompt, 1, rollout)
+            [completion] = await self._sample(episode.prompt, 1, rollout)
 
     async def rescore(self, sample: Sample, problem: Problem) -> Sample:
-        env, problem = self.config.env, resized(problem, sample.problem_sizes)
-        verdict = redacted(await self.scorer.score(problem, sample.text), self.config)
-        context = RewardContext(problem, sample.text, sample.turn)
-        earned = await reward(verdict, env, context, sample.completion_tokens / env.max_token_length)
-        return sample.model_copy(update={"verdict": verdict, "reward": earned})
+        problem, prompt = resized(problem, sample.problem_sizes), Prompt(problem.id, [], [], turn=sample.turn)
+        turn = await graded(self.scorer, self.config, problem, prompt, sample.text, sample.completion_tokens)
+        return sample.model_copy(update={"verdict": turn.verdict, "reward": turn.earned})
 
     async def _sample(self, prompt: Prompt, count: int, rollout: Rollout) -> list[Completion]:
         env = self.config.env
