@@ -12,14 +12,12 @@ from kernelbench_env.cli.terminal import printable, show
 from kernelbench_env.errors import HostError
 from kernelbench_env.runs.metrics import figure
 from kernelbench_env.runs.monitor import Progress
-from kernelbench_env.runs.problems import Training
+from kernelbench_env.runs.problems import Training, listed
 from kernelbench_env.runs.records import Estimate
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)
-
-_IDS_SHOWN = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -57,18 +55,19 @@ async def run(args: Namespace, config: Config) -> int:
     for problem, reason in evaluation.left_out.items():
         print(printable(f"  Left out {problem}: {reason}"))
     env, device = config.env, current.scorer.device
-    prompt = "unknown, since this is a replay" if current.saved_episodes else current.context.prompts.origin
+    prompt = "unknown, since this is a replay" if current.replay else current.context.prompts.origin
     print(printable(f"Prompt: {prompt}. Language: {device.language}. Device: {device.name}."))
+    sampling = f" Episodes a problem: {env.eval_episodes}. Temperature: {env.temperature_of('eval'):g}."
     print(
         f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}, shapes {env.shapes}. "
-        f"Episodes a problem: {env.eval_episodes}. Turns: {env.max_turns}. Temperature: {env.temperature_of('eval'):g}."
+        f"Turns: {env.max_turns}.{'' if current.replay else sampling}"
     )
     reported = [problem for problem in current.held_out.problems if problem.id not in evaluation.left_out]
     for run_dir, training in trainings.items():
         if seen := [problem.id for problem in training.covers(reported)]:
             logger.warning(
                 "These figures are not of unseen problems: %s trained on %d of the %d, or on near-duplicates: %s.",
-                *(run_dir, len(seen), len(reported), ", ".join(seen[:_IDS_SHOWN]) + ", ..." * (len(seen) > _IDS_SHOWN)),
+                *(run_dir, len(seen), len(reported), listed(seen)),
             )
         else:
             print(printable(f"{run_dir} trained on none of these problems, nor on a near-duplicate."))

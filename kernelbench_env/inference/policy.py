@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kernelbench_env.runs.records import Message
+from kernelbench_env.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Prompt:
     """A reasoning tag that the chat template opens for the model, so that the completion lacks it."""
     turn: int = 1
     episode: int = 0
-    """Counts the problem's episodes through the run, for a replay. The first of them, where several are sampled."""
+    """Which of the problem's saved episodes a replay gives. The first of them, where several are sampled."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Completion:
     """One per token. None when the tokens were made from the text, and so may not be those that were sampled."""
     cut_off: bool
     model: str = ""
+    # What only a replay knows:
+    file: str | None = None
+    last: bool = False
+    """Its episode has no further turn."""
+    verdict: Verdict | None = None
+    """A stored one that still holds."""
 
 
 class SamplingError(Exception):

@@ -1,82 +1,52 @@
-"""Saved completions in place of a model."""
+"""Saved answers in place of a model."""
 
-import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import math
 from dataclasses import replace
-from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
-
-from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt, Sampling
+from kernelbench_env.inference.saved import Answer, Saved
 from kernelbench_env.inference.tokenizer import ChatTokenizer
-from kernelbench_env.resources import read_json_lines
-from kernelbench_env.runs.records import Phase, Sample
-from kernelbench_env.runs.state import read_records
-
-
-class Saved(BaseModel):
-    """The part of a Sample that a replay needs. Without a rollout, it is an episode of its own."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    problem: str
-    problem_sizes: dict[str, int] = {}
-    text: str
-    cut_off: bool = False
-    rollout: str | None = None
-    episode: int | None = None
-    turn: int = 1
-    phase: Phase = "train"
-    model: str | None = None
-
-
-Episodes = Mapping[str, Sequence[Sequence[Saved]]]
-"""By problem, each episode's turns."""
-
-
-def read_replay(path: Path, phase: Phase) -> Episodes:
-    """From a run folder, or from JSON lines with `problem` and `text`. Only `phase` is taken where there are both."""
-    path = Path(os.path.expanduser(path))
-    path = path / "samples.jsonl" if path.is_dir() else path
-    if path.name == "samples.jsonl" and path.with_name("run.json").is_file():
-        saved = [Saved.model_validate(sample, from_attributes=True) for sample, _ in read_records(path, Sample)]
-    else:
-        saved = list(read_json_lines(path, Saved))
-    if not saved:
-        raise InputError(f"{path} holds no completions")
-    return as_episodes([completion for completion in saved if completion.phase == phase] or saved)
-
-
-def as_episodes(saved: Iterable[Saved]) -> Episodes:
-    rollouts: defaultdict[tuple[str, str | int], dict[int, list[Saved]]] = defaultdict(lambda: defaultdict(list))
-    seen: Counter[object] = Counter()
-    for number, completion in enumerate(saved):
-        key = completion.problem, completion.rollout or number
-        # Without numbers, a rollout's n-th line for a turn belongs to its n-th episode.
-        episode = seen[key, completion.turn] if completion.episode is None else completion.episode
-        seen[key, completion.turn] += 1
-        rollouts[key][episode].append(completion)
-    episodes: defaultdict[str, list[list[Saved]]] = defaultdict(list)
-    # Rollouts that were interrupted go last, so that the others make the same groups again.
-    for (problem, _), rollout in sorted(rollouts.items(), key=lambda item: -len(item[1])):
-        episodes[problem] += [sorted(rollout[episode], key=lambda part: part.turn) for episode in sorted(rollout)]
-    return dict(episodes)
+from kernelbench_env.runs.records import Sample
+from kernelbench_env.sizes import Literals
+from kernelbench_env.verdict import Status, Verdict
 
 
 class Replay:
-    """Gives each problem's episodes in order, and starts over when they run out. A short one repeats its last turn."""
+    """One pass gives each answer once: a problem's last rollout may be small, and an episode ends with its turns."""
 
     context_tokens = None
     model = ""
     requests = 0
 
-    def __init__(self, episodes: Episodes, tokenizer: ChatTokenizer) -> None:
-        self._episodes = episodes
+    def __init__(self, saved: Saved, tokenizer: ChatTokenizer, with_verdicts: bool) -> None:
+        self._episodes = saved.episodes
         self._tokenizer = tokenizer
+        self._with_verdicts = with_verdicts
+
+    def rollouts(self, problem_id: str, size: int) -> int:
+        """How many one pass takes."""
+        return math.ceil(len(self._episodes.get(problem_id, ())) / size)
+
+    def episodes(self, problem_id: str, draw: int, size: int) -> range:
+        """Those of one rollout. Draws past the end begin another pass."""
+        return range(len(self._episodes[problem_id]))[draw % self.rollouts(problem_id, size) * size :][:size]
+
+    def sizes(self, problem_id: str) -> Literals:
+        """The sizes that the answers were written for."""
+        return next((episode[0].problem_sizes for episode in self._episodes.get(problem_id, ())), {})
 
     async def sample(self, prompt: Prompt, count: int, sampling: Sampling) -> list[Completion]:
-        episodes = self._episodes[prompt.problem_id]
-        chosen = [episodes[(prompt.episode + n) % len(episodes)][: prompt.turn][-1] for n in range(count)]
-        return [replace(self._tokenizer.from_text(prompt, s.text, s.cut_off), model=s.model or "") for s in chosen]
+        completions = []
+        for episode in self._episodes[prompt.problem_id][prompt.episode : prompt.episode + count]:
+            answer = episode[prompt.turn - 1]
+            completion = self._tokenizer.from_text(prompt, answer.text, answer.cut_off)
+            last, verdict = prompt.turn == len(episode), self._verdict(answer)
+            completions.append(
+                replace(completion, model=answer.model or "", file=answer.file, last=last, verdict=verdict)
+            )
+        return completions
+
+    def _verdict(self, answer: Answer) -> Verdict | None:
+        if self._with_verdicts and isinstance(answer, Sample) and answer.verdict.status is not Status.UNSCORED:
+            return answer.verdict
+        return None

@@ -21,7 +21,7 @@ from kernelbench_env.problems.dataset import is_corpus_row
 from kernelbench_env.rewards import own_function
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.credit import episode_rewards, tied_rewards
-from kernelbench_env.rollout.curriculum import ProblemPool
+from kernelbench_env.rollout.curriculum import Audits, ProblemPool
 from kernelbench_env.rollout.episode import Episode, Turn, graded
 from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.prompts import Prompts
@@ -30,7 +30,7 @@ from kernelbench_env.scorers.local import LocalScorer
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
 from kernelbench_env.sizes import resized
 from kernelbench_env.tasks import run_all
-from kernelbench_env.verdict import Status, Verdict
+from kernelbench_env.verdict import Audit, Status, Verdict
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Grader:
         self.settings = settings
         self._scorer, self._config = scorer, Config(settings, servers)
         self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts, settings.upstream_prompt)
-        self._audits = ProblemPool([], scorer if settings.rules.audits_problems else None)
+        self._audits = Audits(scorer if settings.rules.audits_problems else None)
+        self._left_out: dict[str, str] = {}
         self._growth = Growth(scorer, settings)
         self._found: dict[str, Problem] = {}
         self._posed: dict[str, Problem] = {}  # rows of a corpus, at the sizes that their ids have come to mean
@@ -57,7 +58,7 @@ class Grader:
     @property
     def left_out(self) -> dict[str, str]:
         """The problems that audits have found unfit so far, and why."""
-        return dict(self._audits.left_out)
+        return dict(self._left_out)
 
     @cached_property
     def split(self) -> Split:
@@ -68,9 +69,9 @@ class Grader:
         """One side of the split, less what the audit finds unfit, and with small training problems grown."""
         if not (side := self.split.held_out if held_out else self.split.train):
             raise InputError("No problem is held out, since eval_fraction is 0.")
-        await run_all(self.admits(problem) for problem in side)
+        audits = zip(side, await run_all(map(self._audit, side)), strict=True)
         pool = ProblemPool(side, None)
-        pool.left_out = {problem.id: self.left_out[problem.id] for problem in side if problem.id in self.left_out}
+        pool.left_out = {p.id: audit.reason for p, audit in audits if audit.conclusive and not audit.trainable}
         pool.require_any()
         problems = await run_all(map(self.grown, pool.usable()))
         await self._leave_the_gpu()
@@ -78,15 +79,15 @@ class Grader:
 
     async def admits(self, problem: Problem | str) -> bool:
         """Whether the problem is fit to train on."""
-        return await self._audits.admits(self._find(problem))
+        return (await self._audit(self._find(problem))).trainable
 
     async def grown(self, problem: Problem) -> Problem:
         """One of `split`, at the sizes that training uses. Only a corpus's rows on the training side change."""
-        if not is_corpus_row(problem) or problem.id not in self._training_ids:
+        if not is_corpus_row(problem) or problem.digest not in self._training:
             return problem
-        if problem.id not in self._posed:
-            self._posed.setdefault(problem.id, resized(problem, await self._growth.sizes(problem)))
-        return self._posed[problem.id]
+        if problem.digest not in self._posed:
+            self._posed.setdefault(problem.digest, resized(problem, await self._growth.sizes(problem)))
+        return self._posed[problem.digest]
 
     def messages(self, problem: Problem | str) -> list[Message]:
         """The chat messages that ask for a kernel."""
@@ -129,13 +130,19 @@ class Grader:
         if isinstance(completions, str) or (tokens is not None and len(tokens) != len(completions)):
             raise InputError("Expected a list of completions, and as many lengths in `tokens` if that is given.")
         problem = await self._settled(problem)
-        if not await self.admits(problem):
-            reason = f"The problem is left out: {self._audits.reasons()[problem.id]}"
+        if not (audit := await self._audit(problem)).trainable:
+            reason = f"The problem is left out: {audit.reason}"
             return [Grade(Verdict(status=Status.UNSCORED, feedback=reason), None) for _ in completions]
         answers = zip(completions, tokens or [0] * len(completions), strict=True)
         turns = await run_all(self._graded(problem, *answer) for answer in answers)
         tied = await tied_rewards([[turn] for turn in turns], self.settings)
         return [Grade(turn.verdict, reward) for turn, [reward] in zip(turns, tied, strict=True)]
+
+    async def _audit(self, problem: Problem) -> Audit:
+        audit = await self._audits.of(problem)
+        if audit.conclusive and not audit.trainable:
+            self._left_out[problem.id] = audit.reason
+        return audit
 
     async def _leave_the_gpu(self) -> None:
         if isinstance(self._scorer, LocalScorer) and self._scorer.device.kind == "cuda":
@@ -146,8 +153,8 @@ class Grader:
         return await graded(self._scorer, self._config, problem, unseen, completion, tokens)
 
     @cached_property
-    def _training_ids(self) -> set[str]:
-        return {problem.id for problem in self.split.train}
+    def _training(self) -> set[str]:
+        return {problem.digest for problem in self.split.train}
 
     async def _settled(self, problem: Problem | str) -> Problem:
         """A Problem is taken as it is, since its prompt may have been made elsewhere."""
@@ -156,7 +163,8 @@ class Grader:
     def _as_known(self, problem: Problem | str) -> Problem:
         """Without waiting for the device. An id that was shown before it could be grown keeps its sizes."""
         found = self._find(problem)
-        return self._posed.setdefault(found.id, found) if isinstance(problem, str) and is_corpus_row(found) else found
+        shown_by_id = isinstance(problem, str) and is_corpus_row(found)
+        return self._posed.setdefault(found.digest, found) if shown_by_id else found
 
     def _find(self, problem: Problem | str) -> Problem:
         if isinstance(problem, Problem):

@@ -75,21 +75,21 @@ class _Worker:
 
     def score(self, problem: Problem, completion: str) -> tuple[Grade, float]:
         with self._changed:
-            self._running[problem.id] += 1
+            self._running[problem.digest] += 1
         reward = None
         try:
             [grade] = self._grader.grade_group(problem, [completion])
             reward = grade.reward
         finally:
             with self._changed:
-                self._running[problem.id] -= 1
+                self._running[problem.digest] -= 1
                 if reward is not None:
-                    self._latest[problem.id].append(reward)
+                    self._latest[problem.digest].append(reward)
                 self._changed.notify_all()
         if reward is None:
             with self._changed:
-                self._changed.wait_for(lambda: not self._running[problem.id])
-                reward = statistics.mean(self._latest[problem.id] or [0.0])
+                self._changed.wait_for(lambda: not self._running[problem.digest])
+                reward = statistics.mean(self._latest[problem.digest] or [0.0])
         return grade, reward
 
 

@@ -17,6 +17,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.problems.split import rank
 from kernelbench_env.runs.records import DropCause, Outcome
 from kernelbench_env.scorers import Scorer
+from kernelbench_env.verdict import Audit
 
 _NEWEST_GROUP_SHARE = 0.3
 
@@ -101,35 +102,52 @@ logger = logging.getLogger(__name__)
 _REASONS_SHOWN = 5
 
 
+class Audits:
+    """Each problem's audit, kept by its source: two problems may share an id."""
+
+    def __init__(self, auditor: Scorer | None) -> None:
+        self._auditor = auditor
+        self._known: dict[str, Audit] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def of(self, problem: Problem) -> Audit:
+        """One that the host failed to finish is not `trainable`, and is tried again at the next call."""
+        if not self._auditor:
+            return Audit(trainable=True)
+        async with self._locks[digest := problem.digest]:
+            if digest not in self._known:
+                audit = await self._auditor.audit(problem)
+                if not audit.conclusive:
+                    logger.warning("Skipping %s for now: %s", problem.id, audit.reason)
+                    return audit
+                if not audit.trainable:
+                    logger.warning("Leaving out %s: %s", problem.id, audit.reason)
+                self._known[digest] = audit
+        return self._known[digest]
+
+
 class ProblemPool:
-    """The problems that a run draws from, less those found unfit."""
+    """The problems that a run draws from, less those found unfit. Within it, each has an id of its own."""
 
     def __init__(self, problems: Sequence[Problem], auditor: Scorer | None) -> None:
         self.problems = list(problems)
         self.left_out: dict[str, str] = {}
         self.unaudited: dict[str, str] = {}
         """Those whose latest audit the host failed to finish, and why. They are audited again when next drawn."""
-        self._auditor = auditor
-        self._audited: set[str] = set()
-        self._audit_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._audits = Audits(auditor)
 
     def usable(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.id not in self.left_out]
 
     async def admits(self, problem: Problem) -> bool:
         """Audits a problem when it is first drawn, so that a run does not begin by waiting for all of them."""
-        async with self._audit_locks[problem.id]:
-            if self._auditor and problem.id not in self._audited and problem.id not in self.left_out:
-                audit = await self._auditor.audit(problem)
-                if not audit.conclusive:
-                    self.unaudited[problem.id] = audit.reason
-                    logger.warning("Skipping %s for now: %s", problem.id, audit.reason)
-                    return False
-                self.unaudited.pop(problem.id, None)
-                self._audited.add(problem.id)
-                if not audit.trainable:
-                    self.leave_out(problem, audit.reason)
-        return problem.id not in self.left_out
+        if problem.id in self.left_out:
+            return False
+        audit = await self._audits.of(problem)
+        self.unaudited.pop(problem.id, None)
+        if not audit.trainable:
+            (self.left_out if audit.conclusive else self.unaudited)[problem.id] = audit.reason
+        return audit.trainable
 
     def reasons(self) -> dict[str, str]:
         """Why `admits` has refused each problem that it has."""

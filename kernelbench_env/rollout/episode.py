@@ -49,7 +49,7 @@ async def graded(
     elif not isinstance(completion, Completion):
         raise InputError(f"Expected a completion's text, got {type(completion).__name__}.")
     length = tokens or len(completion.tokens)
-    verdict = redacted(await scorer.score(problem, completion.text), config)
+    verdict = completion.verdict or redacted(await scorer.score(problem, completion.text), config)
     context = RewardContext(problem, completion.text, prompt.turn)
     earned = await reward(verdict, env, context, length / env.max_token_length)
     return Turn(problem, prompt, completion, length, verdict, earned, env.ignore_cut_off and completion.cut_off)
@@ -82,7 +82,7 @@ class Episode:
         turn = await graded(self._scorer, self._config, self.problem, self.prompt, completion, tokens)
         self.turns.append(turn)
         self.prompt, goes_on = self._context.following(self._first, self.prompt, turn.completion, turn.verdict)
-        self.done = not goes_on
+        self.done = turn.completion.last or not goes_on
         return turn
 
     async def step_tokens(

@@ -29,7 +29,7 @@ AIM = 1.5  # times the least, so that one step usually gets past it
 
 class Growth:
     def __init__(self, scorer: Scorer, settings: EnvSettings, settled: Mapping[str, Literals] | None = None) -> None:
-        """`settled` has, by id, the sizes of problems that already have completions."""
+        """`settled` has, by digest, the sizes of problems that already have completions."""
         self._scorer = scorer
         self._least_ms = settings.min_reference_ms if settings.rules.audits_problems else 0.0
         self._settled = dict(settled or {})
@@ -39,10 +39,10 @@ class Growth:
         """For `resized`, and the same at every call. Empty if the problem stays as it is."""
         if not is_corpus_row(problem):
             return {}
-        async with self._locks[problem.id]:
-            if problem.id not in self._settled:
-                self._settled[problem.id] = await self._search(problem) if self._least_ms else {}
-        return self._settled[problem.id]
+        async with self._locks[problem.digest]:
+            if problem.digest not in self._settled:
+                self._settled[problem.digest] = await self._search(problem) if self._least_ms else {}
+        return self._settled[problem.digest]
 
     async def _search(self, problem: Problem) -> Literals:
         stated = await self._scorer.audit(problem)

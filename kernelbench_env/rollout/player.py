@@ -37,6 +37,8 @@ class Rollout:
     temperature: float
     model: str | None = None
     sizes: Literals = field(default_factory=dict)
+    first_saved: int = 0
+    """Where it begins among a replay's episodes of the problem."""
 
     @cached_property
     def posed(self) -> Problem:
@@ -56,7 +58,7 @@ class Player:
 
     async def play(self, rollout: Rollout) -> list[list[Attempt]]:
         """Each episode's turns. Raises SamplingError if the server refuses any of them."""
-        first = replace(self.context.first(rollout.posed), episode=rollout.draw * rollout.episodes)
+        first = replace(self.context.first(rollout.posed), episode=rollout.first_saved)
         completions = await self._sample(first, rollout.episodes, rollout)
         return await run_all(self._episode(rollout, n, first, completion) for n, completion in enumerate(completions))
 
@@ -70,6 +72,7 @@ class Player:
                 rollout=rollout.id,
                 turn=turn.prompt.turn,
                 episode=number,
+                episodes=rollout.episodes,
                 phase=rollout.phase,
                 step=rollout.step,
                 model=completion.model or None,
@@ -80,6 +83,7 @@ class Player:
                 level=problem.level,
                 messages=turn.prompt.messages,
                 text=completion.text,
+                file=completion.file,
                 prompt_tokens=len(turn.prompt.tokens),
                 completion_tokens=turn.length,
                 cut_off=completion.cut_off,

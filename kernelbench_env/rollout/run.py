@@ -10,7 +10,7 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +18,7 @@ from kernelbench_env.engine.devices import build_workers
 from kernelbench_env.engine.dispatch import ATTEMPTS
 from kernelbench_env.errors import HostError
 from kernelbench_env.inference.policy import Policy, SamplingError
+from kernelbench_env.inference.replay import Replay
 from kernelbench_env.inference.servers import InferenceServer
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.context import Context
@@ -32,7 +33,6 @@ from kernelbench_env.runs.monitor import Monitor, Progress
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
-from kernelbench_env.sizes import Literals
 from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import Status
 
@@ -52,10 +52,6 @@ class Run:
     curriculum: Curriculum
     folder: RunFolder
     monitor: Monitor
-    saved_episodes: Mapping[str, int]
-    """By problem, how many episodes a replay holds."""
-    saved_sizes: Mapping[str, Literals]
-    """By problem, the sizes that a replay's completions were written for."""
     servers: Sequence[InferenceServer] = ()
     step: int = 0
     progress: Progress = field(default_factory=lambda: Progress("steps"))
@@ -66,7 +62,12 @@ class Run:
         self._player = Player(self.config, self.context, self.policy, self.scorer, self.folder, self.monitor)
         self._pause = Pause()
         earlier = self.folder.earlier.problem_sizes if self.folder.earlier else {}
-        self._growth = Growth(self.scorer, self.config.env, {**self.saved_sizes, **earlier})
+        saved = {p.digest: self.replay.sizes(p.id) for p in self.train.problems} if self.replay else {}
+        self._growth = Growth(self.scorer, self.config.env, saved | earlier)
+
+    @property
+    def replay(self) -> Replay | None:
+        return self.policy if isinstance(self.policy, Replay) else None
 
     @property
     def workers(self) -> int:
@@ -90,7 +91,15 @@ class Run:
 
     def rollouts_per_pass(self, problem: Problem, episodes: int) -> int:
         """One, or as many as it takes to replay all that was saved."""
-        return math.ceil(self.saved_episodes.get(problem.id, 1) / episodes)
+        return self.replay.rollouts(problem.id, episodes) if self.replay else 1
+
+    def _as_saved(self, rollout: Rollout) -> Rollout:
+        """In a replay, it has only the episodes that are left for it."""
+        if not self.replay:
+            return rollout
+        name = rollout.problem.id
+        episodes = self.replay.episodes(name, rollout.draw, rollout.episodes)
+        return replace(rollout, episodes=len(episodes), first_saved=episodes.start, sizes=self.replay.sizes(name))
 
     def fit_budget(self) -> None:
         """Says how much room the limits leave for completions, and leaves out the problems that have none.
@@ -156,7 +165,7 @@ class Run:
             rollout = replace(rollout, sizes=await self._growth.sizes(problem))
             if rollout.sizes and self._room(self.train, rollout.posed) <= 0:
                 return []
-            episodes = await self._player.play(rollout)
+            episodes = await self._player.play(self._as_saved(rollout))
             verdicts = [attempt.sample.verdict for episode in episodes for attempt in episode]
             self._pause.note([v.feedback for v in verdicts if v.status is Status.UNSCORED], len(verdicts))
             return await make_groups(episodes, draw, env)
@@ -195,8 +204,9 @@ class Run:
             for draw in range(done[problem.id], self.rollouts_per_pass(problem, env.eval_episodes)):
                 if not await self._admits(self.held_out, problem):
                     return
-                sampling = env.eval_episodes, env.temperature_of("eval"), model, self.saved_sizes.get(problem.id, {})
-                episodes = await self._player.play(Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling))
+                sampling = env.eval_episodes, env.temperature_of("eval"), model
+                rollout = Rollout(uuid.uuid4().hex, problem, draw, "eval", step, *sampling)
+                episodes = await self._player.play(self._as_saved(rollout))
                 samples.extend(attempt.sample for episode in episodes for attempt in episode)
 
         async def work(waiting: Iterator[Problem]) -> None:

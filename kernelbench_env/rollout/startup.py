@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Literal
@@ -12,7 +12,8 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.examples import example_answers
 from kernelbench_env.inference.checks import check_logprobs
 from kernelbench_env.inference.policy import Policy, Sampling
-from kernelbench_env.inference.replay import Episodes, Replay, Saved, as_episodes, read_replay
+from kernelbench_env.inference.replay import Replay
+from kernelbench_env.inference.saved import Line, Saved, as_episodes, read_saved
 from kernelbench_env.inference.servers import InferenceServer, ServerPool
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.languages import language_for
@@ -23,12 +24,15 @@ from kernelbench_env.rewards import own_function
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.curriculum import Curriculum, ProblemPool
 from kernelbench_env.rollout.prompts import Prompts
+from kernelbench_env.rollout.replaying import NoScorer, adopt_settings, graded_on
 from kernelbench_env.rollout.run import Run
 from kernelbench_env.rollout.upstream_prompt import prompts_folder
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.runs.monitor import Monitor
+from kernelbench_env.runs.problems import listed, require_unchanged
+from kernelbench_env.runs.records import Sample
 from kernelbench_env.settings import Config, EnvSettings
-from kernelbench_env.verdict import DeviceInfo
+from kernelbench_env.verdict import DeviceInfo, Status
 
 logger = logging.getLogger(__name__)
 
@@ -74,13 +78,19 @@ def check_prompts(env: EnvSettings, split: Split, gpu: bool) -> None:
 async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
     env = config.env
     replay = replay_source(config)
-    saved = _saved(config, replay, command) if replay and replay != EXAMPLES else {}
+    saved = Saved()
+    if replay and replay != EXAMPLES:
+        saved = read_saved(Path(replay), "eval" if command == "evaluate" else "train")
+        adopt_settings(env, saved)
     train, held_out = checked_problems(config, command)
+    if saved.episodes:
+        train = held_out = _answered(Split(train, held_out), saved, env, command)
     policy: Policy
     servers: list[InferenceServer] = []
 
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(RunFolder(config, command))
+        folder.require_same_problems([*train, *held_out])
         if replay:
             model = f"replay of {replay}"
             name = _tokenizer_name(config) or config.servers[0].model_name or BYTES
@@ -93,20 +103,26 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             policy = ServerPool(servers)
             model = policy.model
 
-        logger.info("Starting the scorer.")
-        scorer = await stack.enter_async_context(scorers.open_scorer(env.scoring()))
+        stored_device = graded_on(env, saved.run) if saved.run else None
+        # A group can do without a few verdicts, but an evaluation is not complete until it has them all.
+        gaps = any(isinstance(each, Sample) and each.verdict.status is Status.UNSCORED for each in saved.answers)
+        scorer: scorers.Scorer
+        if stored_device and not (gaps and command == "evaluate"):
+            scorer = NoScorer(stored_device)
+        else:
+            logger.info("Starting the scorer.")
+            scorer = await stack.enter_async_context(scorers.open_scorer(env.scoring()))
         device = scorer.device
 
         if replay == EXAMPLES:
             answers = example_answers(device.language).items()
-            saved = as_episodes(Saved(problem=problem, text=text) for problem, texts in answers for text in texts)
+            saved = Saved(as_episodes(Line(problem=name, text=text) for name, texts in answers for text in texts))
+            train = held_out = _answered(Split(train, held_out), saved, env, command)
             logger.info("Replaying bundled example answers: no model wrote them in this run. The scoring is real.")
         if replay:
-            policy = Replay(saved, tokenizer)
-            if command == "evaluate":
-                train = held_out = _answered(held_out, saved, env.eval_problems or env.problems)
-            else:
-                train = held_out = _answered(train, saved, env.problems)
+            if reused := bool(stored_device and stored_device.name == device.name):
+                logger.info("Keeping the verdicts from %s. --env.regrade true grades the answers again.", device.name)
+            policy = Replay(saved, tokenizer, reused)
         else:
             logger.info("%d problems to train on, %d held out.", len(train), len(held_out))
         if any(sized_for(problem) not in (None, device.kind) for problem in (*train, *held_out)):
@@ -128,11 +144,11 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             curriculum=Curriculum(train, env.seed, env.curriculum_floor if env.curriculum else 1),
             folder=folder,
             monitor=Monitor(config),
-            saved_episodes={problem: len(episodes) for problem, episodes in saved.items()},
-            saved_sizes={problem: episodes[0][0].problem_sizes for problem, episodes in saved.items()},
             servers=servers,
         )
         stack.callback(run.monitor.close)
+        for pool in (run.train, run.held_out):
+            pool.left_out |= {p.id: saved.left_out[p.id] for p in pool.problems if p.id in saved.left_out}
         run.folder.begin(device, model, tokenizer.name, held_out)
         logger.info("Recording to %s", run.folder.path)
         if earlier := folder.earlier:
@@ -141,14 +157,6 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             for outcome in earlier.outcomes:
                 run.curriculum.learn(outcome)
         yield run
-
-
-def _saved(config: Config, replay: str, command: str) -> Episodes:
-    saved = read_replay(Path(replay), "eval" if command == "evaluate" else "train")
-    turns = max(len(episode) for episodes in saved.values() for episode in episodes)
-    if turns > config.env.max_turns:
-        logger.warning("The saved episodes have up to %d turns. Pass --env.max_turns %d to replay all.", turns, turns)
-    return saved
 
 
 def _tokenizer_name(config: Config) -> str | None:
@@ -178,13 +186,19 @@ async def _connect(servers: Sequence[InferenceServer], config: Config, command: 
     return tokenizer
 
 
-def _answered(problems: Sequence[Problem], saved: Mapping[str, object], selection: str) -> list[Problem]:
-    answered = [problem for problem in problems if problem.id in saved]
+def _answered(split: Split, saved: Saved, env: EnvSettings, command: str) -> list[Problem]:
+    """The problems of a replay. Those that its evaluation left out are among them, to be counted as that again."""
+    problems = split.held_out if command == "evaluate" else split.train
+    selection = (command == "evaluate" and env.eval_problems) or env.problems
     selection = selection if len(selection) < 200 else f"{selection[:200]}..."
-    if not answered:
+    skipped = sorted(saved.episodes.keys() - {problem.id for problem in problems})
+    if len(skipped) == len(saved.episodes):
         raise InputError(
-            f"replay has no completions for the problems `{selection}`. It has some for {', '.join(list(saved)[:5])}."
+            f"replay has no completions for the problems `{selection}`. It has some for {listed(skipped)}."
         )
-    if skipped := len(saved) - len(answered):
-        logger.warning("Skipping the completions of %d problems that are not among `%s`.", skipped, selection)
-    return answered
+    if skipped:
+        logger.warning(
+            "Skipping the answers to %d problems outside `%s`: %s.", len(skipped), selection, listed(skipped)
+        )
+    require_unchanged(((answer.problem, answer.problem_digest) for answer in saved.answers), problems, env.replay)
+    return [problem for problem in problems if problem.id in saved.episodes or problem.id in saved.left_out]

@@ -32,9 +32,9 @@ def pass_at_k(attempts: int, correct: int, k: int) -> float:
 
 
 def of_whole_rollouts(samples: Sequence[Sample], episodes: int) -> list[Sample]:
-    """Leaves out the rollouts in which some of the `episodes` never came to an end."""
+    """Leaves out the rollouts in which some episode never came to an end. `episodes` is for samples that do not say."""
     ended = Counter(sample.rollout for sample in samples if sample.final)
-    return [sample for sample in samples if ended[sample.rollout] == episodes]
+    return [sample for sample in samples if ended[sample.rollout] == (sample.episodes or episodes)]
 
 
 def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
@@ -43,9 +43,7 @@ def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
     nothing to average is absent.
     """
     scored = _scored(samples)
-    several_turns = len({sample.turn for sample in scored}) > 1
-    by_problem = _split(scored, lambda sample: sample.problem)
-    problems = [_observations(by_problem[problem], several_turns) for problem in sorted(by_problem)]
+    problems = list(observations(scored, len({sample.turn for sample in scored}) > 1).values())
     if not problems:
         return {}
     size = len(problems)
@@ -57,6 +55,12 @@ def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
         for name, column in columns.items()
         if any(column)
     }
+
+
+def observations(samples: Iterable[Sample], several_turns: bool) -> dict[str, dict[str, list[float]]]:
+    """By problem, what it adds to the mean of each figure. A geometric mean's are logarithms."""
+    by_problem = _split(_scored(samples), lambda sample: sample.problem)
+    return {problem: _observations(by_problem[problem], several_turns) for problem in sorted(by_problem)}
 
 
 def summarize(samples: Iterable[Sample], left_out: Mapping[str, str], step: int) -> Evaluation:
@@ -120,7 +124,6 @@ def _of_speedups(speedups: Sequence[float], own: Sequence[float]) -> dict[str, l
 
 
 def _observations(samples: Sequence[Sample], several_turns: bool) -> dict[str, list[float]]:
-    """What one problem adds to each mean."""
     episodes = _split(samples, lambda sample: (sample.rollout, sample.episode)).values()
     best = [max(sample.verdict.speedup or 0 for sample in episode) for episode in episodes]
     best_own = [max(sample.verdict.own_speedup or 0 for sample in episode) for episode in episodes]

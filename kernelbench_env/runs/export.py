@@ -141,7 +141,9 @@ def export_kernels(run_dir: Path, folder: Path, completer: Completer) -> int:
             numbers[episode] = episodes[sample.problem]
             episodes[sample.problem] += 1
         # An episode's turns are recorded in order, so each replaces the one before.
-        path = folder / f"level_{name[1]}_problem_{name[2]}_sample_{numbers[episode]}_kernel.py"
+        replayed = re.search(r"_sample_(\d+)_kernel", sample.file or "")
+        number = replayed[1] if replayed else numbers[episode]
+        path = folder / f"level_{name[1]}_problem_{name[2]}_sample_{number}_kernel.py"
         text = completer.text(sample) if sample.verdict.speedup else None
         with writing(path):
             path.write_text(

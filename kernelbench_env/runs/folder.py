@@ -20,6 +20,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.resources import replacing, writing
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.evaluation import of_whole_rollouts
+from kernelbench_env.runs.problems import listed, require_unchanged
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.settings import Config, EnvSettings
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Records that were made under other values of these would not belong together.
 _FIXED = (
-    *("problems", "eval_fraction", "eval_problems", "replay", "tokenizer_name", "group_size", "max_turns"),
+    *("problems", "eval_fraction", "eval_problems", "replay", "regrade", "tokenizer_name", "group_size", "max_turns"),
     *("language", "protocol", "precision", "baseline", "shapes", "turn_credit", "turn_discount", "tie_errors"),
     *RewardSettings.model_fields,
 )
@@ -73,6 +74,10 @@ class RunFolder:
     @property
     def how_to_go_on(self) -> str:
         return f"Once that is mended, the same command with --env.run_dir {self.path} goes on from what is recorded."
+
+    def require_same_problems(self, problems: Sequence[Problem]) -> None:
+        if self.earlier:
+            require_unchanged(self.earlier.problems, problems, self.path)
 
     def begin(self, device: DeviceInfo, model: str, tokenizer: str, held_out: Sequence[Problem] = ()) -> None:
         if not self._lock.is_locked:
@@ -198,10 +203,8 @@ class RunFolder:
         """By content, since a dataset may move, and a folder may be edited where it is."""
         if earlier.prompts_digest not in (None, prompts):
             raise InputError(f"The templates in env.prompts have changed since {self.path} began. {_ELSEWHERE}")
-        now = {problem.id: problem.digest for problem in held_out}
-        for problem, digest in earlier.problem_digests.items():
-            if digest != now.get(problem):
-                raise InputError(f"{self.path} holds samples of a problem {problem} that has changed. {_ELSEWHERE}")
+        if gone := sorted({name for name, _ in earlier.problems} - {problem.id for problem in held_out}):
+            raise InputError(f"{self.path} holds samples of {listed(gone)}, no longer selected. {_ELSEWHERE}")
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:

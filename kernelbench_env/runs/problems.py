@@ -1,10 +1,10 @@
 """The problems behind a stored run. Its records hold only their ids and digests, so they are read again."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kernelbench_env.errors import KernelBenchEnvError
+from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import DEFAULT_DATASET, load_problems
 from kernelbench_env.problems.duplicates import Originals
@@ -12,6 +12,23 @@ from kernelbench_env.runs.records import Sample
 from kernelbench_env.runs.state import load_state, read_records
 
 logger = logging.getLogger(__name__)
+
+_IDS_SHOWN = 10
+
+
+def listed(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:_IDS_SHOWN]) + ", ..." * (len(ids) > _IDS_SHOWN)
+
+
+def require_unchanged(stored: Iterable[tuple[str, str]], problems: Sequence[Problem], source: object) -> None:
+    """`stored` has the id and digest of the problems that `source` holds answers to."""
+    now = {(problem.id, problem.digest) for problem in problems}
+    selected = {problem.id for problem in problems}
+    if changed := sorted({name for name, digest in set(stored) - now if digest and name in selected}):
+        what = f"a problem {changed[0]} that has" if len(changed) == 1 else f"problems {listed(changed)} that have"
+        raise InputError(
+            f"{source} holds answers to {what} changed since. Restore the source, or start a run without those answers."
+        )
 
 
 def problems_of(run_dir: Path, consequence: str) -> dict[str, Problem]:

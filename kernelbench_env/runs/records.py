@@ -40,6 +40,7 @@ class Sample(Stored):
     rollout: str
     turn: int = 1
     episode: int
+    episodes: int | None = Field(None, description="How many its rollout has.")
     phase: Phase = "train"
     step: int = Field(0, description="The trainer's step when the rollout began; 0 without a trainer.")
     model: str | None = Field(None, description="The model or LoRA adapter that answered, by the server's name for it.")
@@ -52,6 +53,7 @@ class Sample(Stored):
     level: int | None = None
     messages: list[Message] = Field(default_factory=list, description="The prompt.")
     text: str
+    file: str | None = Field(None, description="The name of the kernel file that a replay read it from.")
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_off: bool = False

@@ -15,13 +15,18 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
+from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.resources import read_text
 from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample, Stored
-from kernelbench_env.verdict import Status
+from kernelbench_env.verdict import DeviceInfo, Status
 
 R = TypeVar("R", bound=Stored)
+
+_OF_THE_HOST = ("scorer", "devices", "gpu_type", "max_devices", "build_workers", "cache_dir", "cache_gb")
+GRADING_SETTINGS = tuple(key for key in ScoringSettings.model_fields if key not in _OF_THE_HOST)
+"""Those that decide a verdict on a given device."""
 
 
 class GroupLine(Stored):
@@ -39,13 +44,14 @@ class RunState:
     tokenizer: str | None
     version: str | None
     device: str | None
+    device_info: DeviceInfo | None
     language: str | None
     """As the scorer settled it, where the setting may be unset."""
     prompts_digest: str | None
-    problem_digests: dict[str, str]
-    """By id, of the problems that have samples."""
+    problems: set[tuple[str, str]]
+    """The id and digest of each that has samples. A held-out problem may share its id with another."""
     problem_sizes: dict[str, dict[str, int]]
-    """By id, of those that have training samples."""
+    """By digest, of those that have training samples."""
     started: float
     settings: dict[str, Any]
     """The `env:` keys, with the reward under the name that its formula has now."""
@@ -60,6 +66,11 @@ class RunState:
     samples: int
     unfinished: dict[str, int]
     """Files that end in a write that was cut short, each with the length in bytes to which resuming trims it."""
+
+    @property
+    def graded_under(self) -> dict[str, Any]:
+        """The settings, with the language that the scorer settled on."""
+        return self.settings | ({"language": self.language} if self.language else {})
 
 
 def read_records(path: Path, model: type[R]) -> Iterator[tuple[R, int]]:
@@ -101,15 +112,15 @@ def load_state(run_dir: Path) -> RunState:
         settings["reward"] = default_reward
 
     tally, statuses, ends = Tally(), Counter[Status](), {"samples.jsonl": 0}
-    digests: dict[str, str] = {}
+    problems: set[tuple[str, str]] = set()
     sizes: dict[str, dict[str, int]] = {}
     for sample, end in read_records(run_dir / "samples.jsonl", Sample):
-        digests[sample.problem] = sample.problem_digest
+        problems.add((sample.problem, sample.problem_digest))
         statuses[sample.verdict.status] += 1
         ends["samples.jsonl"] = end
         if sample.phase == "train":
             tally.add_sample(sample)
-            sizes[sample.problem] = sample.problem_sizes
+            sizes[sample.problem_digest] = sample.problem_sizes
 
     evaluations = list(read_records(run_dir / "evaluations.jsonl", Evaluation))
     outcomes = list(read_records(run_dir / "outcomes.jsonl", Outcome))
@@ -121,15 +132,20 @@ def load_state(run_dir: Path) -> RunState:
         tally.add_outcome(outcome)
 
     device = run["device"] if isinstance(run.get("device"), dict) else {}
+    try:
+        device_info = DeviceInfo.model_validate(device)
+    except ValidationError:
+        device_info = None
     return RunState(
         command=run["command"],
         model=str(run.get("model", "")),
         tokenizer=run.get("tokenizer"),
         version=run.get("version"),
         device=device.get("name"),
+        device_info=device_info,
         language=device.get("language"),
         prompts_digest=run.get("prompts_digest"),
-        problem_digests=digests,
+        problems=problems,
         problem_sizes=sizes,
         started=run["time"],
         settings=settings,

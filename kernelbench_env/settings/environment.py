@@ -66,9 +66,10 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     ignore_cut_off: bool = Field(False, description="Give zero advantage to completions that ran out of tokens.")
     replay: str | None = Field(
         None,
-        description="A run folder or a JSONL file of completions to use in place of a server, "
-        "or `examples` for the bundled ones, which give way to `openai.base_url`.",
+        description="Answers to use in place of a server: a run folder, a JSONL file, a folder of KernelBench's kernel "
+        "files, or `examples` for the bundled ones, which give way to `openai.base_url`.",
     )
+    regrade: bool = Field(False, description="Grade a replayed run's answers again, even if its verdicts still hold.")
     run_dir: Path | None = Field(
         None, description="The run's folder; an existing run is resumed. By default a new one under `runs/`."
     )

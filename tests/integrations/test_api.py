@@ -11,7 +11,7 @@ from kernelbench_env.examples import example_answers
 from kernelbench_env.problems import load_problems
 from kernelbench_env.rewards import RECIPES
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.verdict import Status, Verdict
+from kernelbench_env.verdict import Audit, Status, Verdict
 
 RELU = "starter/relu"
 
@@ -73,6 +73,21 @@ async def test_a_group_ties_speeds_within_the_noise_and_keeps_the_measurements(f
 async def test_cut_off_completions_can_be_ignored(fake_scorer):
     async with open_grader(ignore_cut_off=True, max_token_length=10) as grader:
         assert [grade.reward for grade in await grader.grade_group(RELU, ["no", "no"], [9, 10])] == [0, None]
+
+
+@pytest.mark.parametrize("order", [("fit", "constant"), ("constant", "fit")])
+async def test_two_files_of_one_name_have_their_own_audits(fake_scorer, tmp_path, order):
+    async def audit(problem):
+        return Audit(trainable="# fit" in problem.source, reason="its output is constant")
+
+    fake_scorer.audit, paid = audit, {}
+    async with open_grader() as grader:
+        for name in order:
+            (tmp_path / name).mkdir()
+            (tmp_path / name / "problem.py").write_text(f"{load_problems(RELU)[0].source}# {name}")
+            [grade] = await grader.grade_group(str(tmp_path / name / "problem.py"), ["correct"])
+            paid[name] = grade.reward is not None
+    assert paid == {"fit": True, "constant": False}
 
 
 async def test_unfit_problems_are_left_out(fake_scorer):
