@@ -11,14 +11,13 @@ import time
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, HTTPException, Request
 from pydantic import BaseModel, Field, ValidationError
-from starlette.requests import ClientDisconnect
 
 from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import Scorer, wire
-from kernelbench_env.scorers.service.app import Service, while_connected
+from kernelbench_env.scorers.service.app import Service
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
 from kernelbench_env.verdict import Status, Verdict
@@ -75,20 +74,15 @@ class _Tasks:
         self._started = time.monotonic()
         self._finished = 0
 
-    async def evaluate(self, http: Request) -> Result | Response:
+    async def evaluate(self, http: Request) -> Result:
         """An id that comes again names the newer task. If that is a retry, the scorer does the work only once."""
         try:
-            with contextlib.ExitStack() as place:
-                place.enter_context(self._service.place())
-                try:
-                    asked = _Evaluation.model_validate_json(await http.body())
-                except ValidationError as invalid:
-                    raise wire.not_valid(invalid) from None
-                task = asyncio.create_task(self._run(asked, place.pop_all()))
-            self._keep(asked.task_id, task)
-            return await while_connected(http, asyncio.shield(task))
-        except ClientDisconnect:
-            return Response(status_code=499)
+            asked = _Evaluation.model_validate_json(await http.body())
+        except ValidationError as invalid:
+            raise wire.not_valid(invalid.errors()) from None
+        task = asyncio.create_task(self._run(asked, http.state.place.pop_all()))
+        self._keep(asked.task_id, task)
+        return await asyncio.shield(task)
 
     async def status(self, task_id: str) -> Result:
         result = await self.results(task_id)

@@ -1,13 +1,13 @@
 """The environment as an OpenEnv server: `reset` gives a prompt, and `step` takes a completion.
 
-`mount(app, scorer, config)` adds it to a FastAPI app, under /openenv, which is how `scorer --openenv` serves it. The
-scorer must have been entered on the loop that serves the app. Episodes are played over a WebSocket, so whatever guards
-the app must be middleware that covers those too.
+`scorer --openenv` mounts it under /openenv. Episodes are played over a WebSocket, where each reset and step takes a
+place in the service's queue.
 """
 
 import functools
 import secrets
 import uuid
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pydantic import Field
@@ -19,14 +19,17 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.episode import Episode
 from kernelbench_env.runs.records import Message
-from kernelbench_env.scorers import Scorer
+from kernelbench_env.scorers import Scorer, wire
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Verdict
 
 try:
-    from fastapi import FastAPI, Request
+    from fastapi import FastAPI, HTTPException, Request
+    from fastapi.exceptions import RequestValidationError
     from fastapi.responses import JSONResponse
     from openenv.core.env_server import Action, Environment, HTTPEnvServer, Observation, State
+
+    from kernelbench_env.scorers.service.app import Service
 except ModuleNotFoundError as error:
     raise extras.not_installed(error.name, "openenv") from None
 
@@ -38,7 +41,7 @@ def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
     grader = Grader(scorer, config.env, config.servers)
     selection = {problem.id: problem for side in grader.split for problem in side}
     server = HTTPEnvServer(
-        functools.partial(KernelEnvironment, grader, selection),
+        functools.partial(KernelEnvironment, app.state.service, grader, selection),
         KernelAction,
         KernelObservation,
         max_concurrent_envs=_SESSIONS_PER_DEVICE * scorer.device.count,
@@ -46,7 +49,8 @@ def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
     )
     inner = FastAPI(title="kernelbench-env for OpenEnv", docs_url=None, redoc_url=None)
     server.register_routes(inner)
-    inner.add_exception_handler(KernelBenchEnvError, _explain)
+    for failure in (KernelBenchEnvError, RequestValidationError, HTTPException):
+        inner.add_exception_handler(failure, _explain)
     app.mount(PATH, inner)
 
 
@@ -61,13 +65,28 @@ class KernelObservation(Observation):
     verdict: Verdict | None = Field(None, description="What became of the last completion.")
 
 
+_Turn = Callable[..., Awaitable[KernelObservation]]
+
+
+def _queued(turn: _Turn) -> _Turn:
+    @functools.wraps(turn)
+    async def admitted(self: "KernelEnvironment", *arguments: Any, **keywords: Any) -> KernelObservation:
+        observation = await self.service.queue.admit(lambda: turn(self, *arguments, **keywords))
+        if observation.verdict:
+            self.service.counts.count(observation.verdict)
+        return observation
+
+    return admitted
+
+
 class KernelEnvironment(Environment):
     """One client's episodes. All clients share the grader."""
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, grader: Grader, selection: dict[str, Problem]) -> None:
+    def __init__(self, service: Service, grader: Grader, selection: dict[str, Problem]) -> None:
         super().__init__()
+        self.service = service
         self._grader = grader
         self._selection = selection
         self._episode: Episode | None = None
@@ -77,6 +96,7 @@ class KernelEnvironment(Environment):
     def state(self) -> State:
         return self._state
 
+    @_queued
     async def reset_async(
         self,
         seed: int | None = None,
@@ -95,6 +115,7 @@ class KernelEnvironment(Environment):
         self._episode = self._grader.episode(chosen)
         return KernelObservation(problem=chosen.id, messages=self._episode.messages)
 
+    @_queued
     async def step_async(self, action: KernelAction, timeout_s: float | None = None, **_: Any) -> KernelObservation:
         if (episode := self._episode) is None or episode.done:
             raise InputError(f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws.")
@@ -132,4 +153,10 @@ class KernelEnvironment(Environment):
 
 
 def _explain(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        error = wire.not_valid(error.errors())
+    elif isinstance(error, HTTPException):
+        if isinstance(error.detail, str):
+            return JSONResponse({"detail": error.detail}, error.status_code)
+        error = wire.not_valid(error.detail)  # how OpenEnv reports a bad action
     return JSONResponse({"detail": str(error)}, 422 if isinstance(error, InputError) else 503)

@@ -6,6 +6,7 @@ While the scorer answers nothing at all, requests wait for it and use up no trie
 
 import asyncio
 import logging
+import math
 import random
 import time
 from abc import abstractmethod
@@ -55,6 +56,7 @@ class RemoteScorer(Front):
         settings = self._settings
         self._rules = Rules.of(settings)
         self._outage, self._heard_at = SharedCalls[None](), time.monotonic()
+        self._warned_at = -math.inf
         await self._connect()
         try:
             reply = await self._ask(Request(rules=self._rules), ATTEMPTS_AT_START)
@@ -94,6 +96,13 @@ class RemoteScorer(Front):
     def _metrics(self) -> dict[str, float]:
         return self._latest.metrics | {"requests_resent": self._counts["resent"]}
 
+    def _note_retry(self, reason: Exception) -> None:
+        """Hundreds of requests may meet one fault, so the log gets a line now and then."""
+        self._counts["resent"] += 1
+        if time.monotonic() - self._warned_at >= QUIET_SECONDS:
+            self._warned_at = time.monotonic()
+            logger.warning("Sending a request again (%d so far). %s", self._counts["resent"], reason)
+
     async def _ask(self, request: Request, attempts: int) -> Reply:
         attempt = 0
         while True:
@@ -102,7 +111,7 @@ class RemoteScorer(Front):
             except Transient as failure:
                 if (attempt := attempt + 1) >= min(attempts, failure.attempts):
                     raise
-            self._counts["resent"] += 1
+                self._note_retry(failure)
             await asyncio.sleep(FIRST_WAIT_SECONDS * (2 ** (attempt - 1) + random.random()))
             if request.problem:
                 await self._outage.call(None, self._until_it_answers)

@@ -3,7 +3,8 @@
 A request names its version and rules, so that a scorer restarted with others refuses it rather than grade it.
 """
 
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -78,12 +79,13 @@ def read_request(data: bytes | str) -> Request:
         require_version(client=_Versioned.model_validate_json(data).version, scorer=__version__)
         return Request.model_validate_json(data)
     except ValidationError as invalid:
-        raise not_valid(invalid) from None
+        raise not_valid(invalid.errors()) from None
 
 
-def not_valid(invalid: ValidationError) -> InputError:
-    errors = (f"{'.'.join(map(str, error['loc']))[:100] or 'body'}: {error['msg']}" for error in invalid.errors()[:5])
-    return InputError(f"The request is not valid. {'; '.join(errors)}")
+def not_valid(errors: Sequence[Mapping[str, Any]]) -> InputError:
+    """From pydantic's errors, without the input that they quote, which need not be fit for JSON."""
+    faults = (f"{'.'.join(map(str, error['loc']))[:100] or 'body'}: {error['msg']}" for error in errors[:5])
+    return InputError(f"The request is not valid. {'; '.join(faults)}")
 
 
 def read_reply(data: bytes | str) -> Reply:

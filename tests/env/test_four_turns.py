@@ -9,7 +9,9 @@ from kernelbench_env.env import KernelBenchEnv
 from kernelbench_env.examples import KINDS, example_answers
 from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.problems import load_problems
+from kernelbench_env.rewards import RECIPES, RewardSettings
 from kernelbench_env.settings import EnvSettings, ServerSettings
+from kernelbench_env.verdict import Verdict
 from tests.support.commands import records
 from tests.support.inference import fake_logprob, fake_vllm
 from tests.support.serving import serving
@@ -121,7 +123,7 @@ def check_turns(turns):
 
 
 def check_credits(leader, follower, batch):
-    slow, fast = (0.3 + 0.7 * speedup / (1 + speedup) for speedup in (s["verdict"]["speedup"] for s in leader[2:]))
+    slow, fast = (RECIPES["default"](Verdict(**sample["verdict"]), RewardSettings()) for sample in leader[2:])
     for episode, (a, b, c, d) in enumerate([(0.02, 0.1, slow, fast), (0, 0.02, 0.1, slow)]):
         assert [sample["reward"] for sample in (leader, follower)[episode]] == pytest.approx([a, b, c, d])
         credits = [a + 0.4 * b + 0.16 * c + 0.064 * d, b + 0.4 * c + 0.16 * d, c + 0.4 * d, d]

@@ -15,8 +15,9 @@ from kernelbench_env import __version__, cli
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import open_scorer, remote
+from kernelbench_env.scorers.service import queue
 from kernelbench_env.scorers.service.app import MAX_REQUEST_BYTES, bind, create_app, serve
-from kernelbench_env.verdict import Status
+from kernelbench_env.verdict import Status, Verdict
 from tests.scorers.contract import PROBLEM, fresh, until
 from tests.support.fake_scorer import FakeScorer
 
@@ -122,7 +123,7 @@ async def test_bad_requests_are_refused():
         assert "kernelbench_open_requests 0.0" in (await http.get("/metrics")).text
 
 
-async def test_a_full_queue_holds_clients_back_until_one_leaves():
+async def test_a_full_queue_holds_clients_back_until_one_leaves(caplog):
     scorer = FakeScorer()
     async with serving(scorer, max_queue=1) as http, client(http) as remote_scorer:
         hanging = asyncio.create_task(http.post("/score", json=BODY | {"completion": "hang"}, timeout=None))
@@ -131,10 +132,39 @@ async def test_a_full_queue_holds_clients_back_until_one_leaves():
         waiting = asyncio.create_task(remote_scorer.score(PROBLEM, fresh()))
         while "turned_away_total 1.0" in (await http.get("/metrics")).text:
             await asyncio.sleep(0.01)
+        await until(lambda: "Sending a request again" in caplog.text and "queue is full" in caplog.text)
         hanging.cancel()
         assert (await waiting).status is Status.NO_CODE  # the fake's word on real code
         assert scorer.most_at_once == 1
         assert "kernelbench_abandoned_total 1.0" in (await http.get("/metrics")).text
+
+
+async def test_a_half_sent_request_loses_its_place_on_any_route(monkeypatch):
+    monkeypatch.setattr(queue, "BODY_SECONDS", 0.5)
+    async with serving(max_queue=2, add_routes=lambda app: app.post("/added")(lambda: "done")) as http:
+        stalled = [await asyncio.open_connection("127.0.0.1", http.base_url.port) for _ in range(2)]
+        for (_, writer), route in zip(stalled, ("score", "added"), strict=True):
+            writer.write(f"POST /{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{{".encode())
+        for reader, writer in stalled:
+            refusal = await reader.read()  # to the end, so the service has hung up
+            assert refusal.startswith(b"HTTP/1.1 408") and b"did not arrive within 0.5 s" in refusal
+            writer.close()
+        assert (await http.post("/added")).json() == "done"
+        counts = (await http.get("/metrics")).text
+        assert "open_requests 0.0" in counts and "abandoned_total 0.0" in counts
+
+
+async def test_siblings_reach_the_scorer_together():
+    scorer, together = FakeScorer(), asyncio.Barrier(8)
+
+    async def score(problem, completion):
+        await together.wait()
+        return Verdict(status=Status.WRONG)
+
+    scorer.score = score
+    async with serving(scorer, max_queue=8) as http, client(http) as remote_scorer, asyncio.timeout(60):
+        verdicts = await asyncio.gather(*(remote_scorer.score(PROBLEM, fresh()) for _ in range(8)))
+    assert {verdict.status for verdict in verdicts} == {Status.WRONG}
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ class ServiceScorer(RemoteScorer):
         async with self._slots if request.problem else contextlib.nullcontext():
             try:
                 while (response := await self._exchange(request)).status_code == 429:
-                    await asyncio.sleep(random.uniform(0.5, 1.5))  # a full queue is no failure
+                    self._note_retry(self._failure(response))
+                    await asyncio.sleep(random.uniform(0.5, 1.5))  # a full queue uses up no tries
             except httpx.RequestError as error:
                 reason = str(error) or type(error).__name__
                 attempts = {"attempts": 1} if isinstance(error, httpx.ReadTimeout) else {}
