@@ -23,7 +23,11 @@ def resume(command, *arguments):
     return cli.main([command, "--config", f"{command}/settings.yaml", *arguments])
 
 
-def test_its_program_runs(cache_dir):
+def test_its_program_runs_after_the_changelogs_step(cache_dir):
+    program = Path("program.py")
+    program.write_text(
+        program.read_text().replace("kernelbench_env.sandbox.confinement", "kernelbench_env.confinement")
+    )
     done = subprocess.run([sys.executable, "program.py", cache_dir], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     refusal, copied, group, batch = json.loads(done.stdout)

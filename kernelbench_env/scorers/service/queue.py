@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -144,7 +144,8 @@ async def _body(request: Request) -> bytes:
 async def _unless(left: asyncio.Event, work: Awaitable[T]) -> T:
     """If the client leaves first, waits until the work has stopped, and raises ClientDisconnect."""
     with _beside(work) as working, _beside(left.wait()) as leaving:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [working, leaving]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([working])
     if working.cancelled():
         raise ClientDisconnect
