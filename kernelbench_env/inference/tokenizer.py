@@ -52,6 +52,10 @@ class ChatTokenizer:
         self.backend = backend if backend is not None else byte_tokenizer() if name == BYTES else _load(name)
         self._options = {"enable_thinking": thinking} if options is None else options
         self._special = set(self.backend.all_special_ids)
+        added = self.backend.added_tokens_decoder.values()
+        # Tags such as <tool_response> are often not marked as special, and some vocabularies add plain words too.
+        tags = (token.content for token in added if token.special or token.content.startswith(("<", "[")))
+        self.control_tokens = [tag for tag in tags if len(tag.strip()) > 1]
         if not self.backend.chat_template:
             raise InputError(f"The tokenizer {name} has no chat template. Use an instruction-tuned model's.")
 

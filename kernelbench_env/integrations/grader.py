@@ -107,7 +107,7 @@ class Grader:
         if context_tokens and not tokenizer:
             raise InputError("An episode needs a tokenizer to fit context_tokens.")
         problem, context = self._as_known(problem), Context(self.settings, self._prompts, tokenizer, context_tokens)
-        first = context.first(problem) if messages is None else context.prompt(problem.id, list(map(dict, messages)))
+        first = context.first(problem, messages)
         if context.budget(first) <= 0:
             raise InputError(f"The prompt of {problem.id} fills the context, with {len(first.tokens)} tokens.")
         return Episode(problem, first, context, self._scorer, self._config)

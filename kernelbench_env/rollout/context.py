@@ -1,11 +1,12 @@
 """Fits prompts and completions into the tokens that the trainer and the inference server allow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.problem import Problem
-from kernelbench_env.rollout.prompts import Prompts
+from kernelbench_env.rollout.prompts import Prompts, about
 from kernelbench_env.runs.records import Message
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Verdict
@@ -31,25 +32,34 @@ class Context:
         limit, wanted = self.limit()[0], self.settings.max_token_length
         return min(wanted, limit - len(prompt.tokens)) if limit else wanted
 
-    def first(self, problem: Problem) -> Prompt:
+    def first(self, problem: Problem, messages: Sequence[Message] | None = None) -> Prompt:
+        """`messages` are a task that was put elsewhere, as in a trainer's dataset."""
+        asked = self._task(problem) if messages is None else messages
+        return self._prompt(problem.id, about(problem, asked, self._control_tokens))
+
+    @property
+    def _control_tokens(self) -> Sequence[str]:
+        return self.tokenizer.control_tokens if self.tokenizer else ()
+
+    def _task(self, problem: Problem) -> list[Message]:
         messages = self.prompts.messages(problem)
         if self.settings.thinking_mode and (extra := self.settings.custom_thinking_prompt):
             system = [extra, *(message["content"] for message in messages if message["role"] == "system")]
             others = [message for message in messages if message["role"] != "system"]
             messages = [{"role": "system", "content": "\n\n".join(system)}, *others]
-        return self.prompt(problem.id, messages)
+        return messages
 
-    def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
+    def _prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
         return self.tokenizer.prompt(problem_id, messages) if self.tokenizer else Prompt(problem_id, messages, [])
 
     def following(self, first: Prompt, last: Prompt, completion: Completion, verdict: Verdict) -> tuple[Prompt, bool]:
         """The prompt after `last`, and whether to go on. The oldest turns make way for a full completion."""
         earlier = last.messages[len(first.messages) :]
-        history = self.prompts.following(earlier, completion.text, verdict, completion.cut_off)
+        history = self.prompts.following(earlier, completion.text, verdict, completion.cut_off, self._control_tokens)
         if last.turn >= self.settings.max_turns:  # nothing is sampled from it, so it needs no tokens
             return Prompt(first.problem_id, first.messages + history, []), False
         for start in range(0, len(history), 2):
-            prompt = self.prompt(first.problem_id, first.messages + history[start:])
+            prompt = self._prompt(first.problem_id, first.messages + history[start:])
             if fits := self.budget(prompt) == self.settings.max_token_length:
                 break
         else:

@@ -16,6 +16,7 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.problem import Problem
 from kernelbench_env.resources import data_folder, read_text
+from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
 from kernelbench_env.runs.records import Message
 from kernelbench_env.sizes import free_sizes
@@ -117,6 +118,9 @@ class Prompts:
 
     def messages(self, problem: Problem) -> list[Message]:
         """A system message, unless its template is blank, and the task."""
+        return about(problem, self._task(problem))
+
+    def _task(self, problem: Problem) -> list[Message]:
         if self._upstream:
             return [{"role": "user", "content": self._upstream.text(problem.source)}]
         variables = self._variables | {"problem": problem, "sizes": free_sizes(problem.source) if self._varied else []}
@@ -125,9 +129,20 @@ class Prompts:
         return [{"role": "system", "content": system}, task] if system else [task]
 
     def following(
-        self, messages: Sequence[Message], completion: str, verdict: Verdict, cut_off: bool = False
+        self,
+        messages: Sequence[Message],
+        completion: str,
+        verdict: Verdict,
+        cut_off: bool = False,
+        control_tokens: Sequence[str] = (),
     ) -> list[Message]:
-        return _following(self._templates, messages, completion, verdict, cut_off)
+        return _following(self._templates, messages, completion, verdict, cut_off, control_tokens)
+
+
+def about(problem: Problem, messages: Sequence[Message], control_tokens: Sequence[str] = ()) -> list[Message]:
+    """The messages, in which whatever came from the problem is only text."""
+    untrusted = "\n".join((problem.id, problem.name, problem.source))
+    return [{**message, "content": as_text(message["content"], untrusted, control_tokens)} for message in messages]
 
 
 def _probe_verdicts() -> Iterator[Verdict]:
@@ -159,21 +174,27 @@ _templates = functools.cache(Templates)
 
 
 def _following(
-    templates: Templates, messages: Sequence[Message], completion: str, verdict: Verdict, cut_off: bool
+    templates: Templates,
+    messages: Sequence[Message],
+    completion: str,
+    verdict: Verdict,
+    cut_off: bool,
+    control_tokens: Sequence[str] = (),
 ) -> list[Message]:
     if verdict.status is Status.UNSCORED:  # its feedback describes our failure, which is not for the model
         verdict = verdict.model_copy(update={"feedback": ""})
     notable = sorted((spot for spot in verdict.hotspots if spot.share >= _LEAST_SHARE), key=lambda spot: -spot.share)
     variables = {"verdict": verdict, "cut_off": cut_off, "hotspots": notable[:_HOTSPOTS]}
+    answer, feedback = _as_remembered(completion), templates.render("feedback.jinja", variables)
     return [
         *messages,
-        {"role": "assistant", "content": _as_remembered(completion)},
-        {"role": "user", "content": templates.render("feedback.jinja", variables)},
+        {"role": "assistant", "content": as_text(answer, answer, control_tokens)},
+        {"role": "user", "content": as_text(feedback, verdict.model_dump_json(), control_tokens)},
     ]
 
 
 def _as_remembered(completion: str) -> str:
-    """The code exactly as it was scored, so that the feedback's line numbers point into it."""
+    """The code as it was scored, so that the feedback's line numbers point into it."""
     if (code := extract_code(completion)) is None:
         prose = strip_reasoning(completion).strip()
         return (prose if len(prose) <= _PROSE_CHARS else prose[:_PROSE_CHARS] + "...") or "(no answer)"
