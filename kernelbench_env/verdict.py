@@ -111,6 +111,7 @@ class DeviceInfo(Record):
     name: str
     language: str = Field(description="The `language` setting, or this device's default.")
     capability: str | None = Field(None, description="CUDA compute capability, such as 9.0.")
+    vectors: str | None = Field(None, description="A CPU's widest vector instructions, such as AVX512.")
     memory_bytes: int
     count: int = 1
     confinement: tuple[str, ...] = Field((), description="The layers of confinement that are active.")

@@ -25,6 +25,7 @@ COMMANDS = {
     "process": "write scored groups to a folder, without a trainer",
     "evaluate": "measure correctness and fast_p on the held-out problems",
     "compare": "give the paired differences of two evaluations, with intervals and p-values",
+    "prompt": "print what the model is asked for one problem",
     "score": "grade answer files against one problem",
     "audit": "measure which problems can tell right from wrong on this device",
     "doctor": "check that this machine can build and score kernels",

@@ -48,7 +48,7 @@ class Grader:
         own_function(settings.reward)
         self.settings = settings
         self._scorer, self._config = scorer, Config(settings, servers)
-        self._prompts = Prompts(settings.scoring(), scorer.device, settings.prompts, settings.upstream_prompt)
+        self._prompts = Prompts(settings, scorer.device, settings.prompts, settings.upstream_prompt)
         self._audits = Audits(scorer if settings.rules.audits_problems else None)
         self._left_out: dict[str, str] = {}
         self._growth = Growth(scorer, settings)

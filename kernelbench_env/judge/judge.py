@@ -3,19 +3,17 @@
 import contextlib
 import logging
 import os
-import platform
 import re
 import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import torch
 
 from kernelbench_env.errors import HostError
+from kernelbench_env.hardware import describe_device
 from kernelbench_env.harness import driver
 from kernelbench_env.harness.buffers import SharedBuffer
 from kernelbench_env.harness.device import Device
@@ -343,28 +341,8 @@ class Judge:
     def _describe(self) -> DeviceInfo:
         # One that was named is not loaded: another package's may be out of a confined judge's sight.
         language = self._settings.language or language_for(self._settings, self.device.is_gpu).name
-        layers = self._spares.layers
-        if not self.device.is_gpu:
-            memory = psutil.virtual_memory().total
-            return DeviceInfo(kind="cpu", name=_cpu_name(), language=language, memory_bytes=memory, confinement=layers)
-        gpu = torch.cuda.get_device_properties(0)
-        return DeviceInfo(
-            kind="cuda",
-            name=gpu.name,
-            language=language,
-            capability=f"{gpu.major}.{gpu.minor}",
-            memory_bytes=gpu.total_memory,
-            confinement=layers,
-        )
-
-
-def _cpu_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    name = fields.get("model name", platform.machine())
-    if name == "unknown":  # as gVisor says of every CPU, which would make different ones' speeds look comparable
-        name = f"{fields.get('vendor_id')} family {fields.get('cpu family')} model {fields.get('model')}"
-    return f"CPU ({name})"
+        described = describe_device(language, 0 if self.device.is_gpu else None)
+        return described.model_copy(update={"confinement": self._spares.layers})
 
 
 @contextlib.contextmanager

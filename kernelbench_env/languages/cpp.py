@@ -27,7 +27,8 @@ class Cpp(KernelLanguage):
     name = "cpp"
     device = "cpu"
     instructions = (
-        "Write your kernels in C++ and build them with `torch.utils.cpp_extension.load_inline`. There is no GPU."
+        "Write your kernels in C++ and build them with `torch.utils.cpp_extension.load_inline`. There is no GPU. "
+        "The compiler optimises only with flags such as `-O3`, and uses the widest vectors only with `-march=native`."
     )
     builds_extensions = True
 

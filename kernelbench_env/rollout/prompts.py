@@ -11,7 +11,6 @@ from typing import Any
 
 import jinja2
 
-from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.problem import Problem
@@ -19,6 +18,7 @@ from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
 from kernelbench_env.runs.records import Message
+from kernelbench_env.settings import EnvSettings
 from kernelbench_env.sizes import free_sizes
 from kernelbench_env.submission import extract_code, strip_reasoning
 from kernelbench_env.verdict import DeviceInfo, Hotspot, Status, Verdict
@@ -93,7 +93,7 @@ _LEAST_SHARE = 0.01
 
 class Prompts:
     def __init__(
-        self, settings: ScoringSettings, device: DeviceInfo, folder: Path | None = None, upstream: str | None = None
+        self, settings: EnvSettings, device: DeviceInfo, folder: Path | None = None, upstream: str | None = None
     ) -> None:
         """With `upstream`, the task is put as KernelBench puts it, and only the feedback is ours."""
         self._upstream = UpstreamPrompt(upstream, device.language, settings.precision) if upstream else None

@@ -5,11 +5,11 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Literal
 
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.examples import example_answers
+from kernelbench_env.hardware import example_device
 from kernelbench_env.inference.checks import check_logprobs
 from kernelbench_env.inference.policy import Policy, Sampling
 from kernelbench_env.inference.replay import Replay
@@ -32,7 +32,7 @@ from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.problems import listed, require_unchanged
 from kernelbench_env.runs.records import Sample
 from kernelbench_env.settings import Config, EnvSettings
-from kernelbench_env.verdict import DeviceInfo, Status
+from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +66,8 @@ def checked_problems(config: Config, command: str) -> Split:
 
 def check_prompts(env: EnvSettings, split: Split, gpu: bool) -> None:
     """Renders them for a made-up device, where the scorer's own is known only after a long wait."""
-    kind: Literal["cuda", "cpu"] = "cuda" if gpu else "cpu"
-    language, capability = language_for(env, gpu).name, "9.0" if gpu else None
-    device = DeviceInfo(kind=kind, name="probe", language=language, capability=capability, memory_bytes=80 << 30)
-    prompts = Prompts(env.scoring(), device, env.prompts, env.upstream_prompt)
+    device = example_device(language_for(env, gpu).name, gpu)
+    prompts = Prompts(env, device, env.prompts, env.upstream_prompt)
     for problem in (*split.train, *split.held_out):
         prompts.messages(problem)
 
@@ -133,7 +131,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             )
 
         auditor = scorer if env.rules.audits_problems else None
-        prompts = Prompts(env.scoring(), device, env.prompts, env.upstream_prompt)
+        prompts = Prompts(env, device, env.prompts, env.upstream_prompt)
         run = Run(
             config=config,
             scorer=scorer,

@@ -11,6 +11,7 @@ from kernelbench_env.protocols import NATIVE
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.scorers.wire import Mismatch, Rules
+from kernelbench_env.settings import EnvSettings
 from kernelbench_env.sizes import free_sizes
 from kernelbench_env.verdict import Status
 from tests.support.commands import ROOT
@@ -267,7 +268,8 @@ async def test_varied_shapes_are_checked_where_the_reference_accepts_them(scorer
         assert (await varied.score(problem, general)).status is Status.CORRECT
         verdict = await varied.score(problem, in_pairs)
         assert verdict.status is Status.WRONG and "stated sizes, but not with rows = " in verdict.feedback
-        assert "other values of `pairs`, `rows`" in Prompts(settings, varied.device).messages(problem)[-1]["content"]
+        prompts = Prompts(EnvSettings(shapes="varied"), varied.device)
+        assert "other values of `pairs`, `rows`" in prompts.messages(problem)[-1]["content"]
 
 
 def test_a_scorer_and_its_client_agree_on_shapes_in_terms_that_the_first_release_reads():

@@ -1,15 +1,21 @@
 import itertools
+import json
+import re
 from typing import get_args
 
 import pytest
 
-from kernelbench_env.config import ScoringSettings
+from kernelbench_env import cli
 from kernelbench_env.errors import InputError
+from kernelbench_env.hardware import describe_device
+from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
 from kernelbench_env.resources import data_folder, read_text
+from kernelbench_env.rewards import RECIPES
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.verdict import Baseline, DeviceInfo, Precision, Protocol, Status
+from kernelbench_env.settings import EnvSettings
+from kernelbench_env.verdict import Baseline, DeviceInfo, Precision, Protocol, Status, Verdict
 
 RELU = load_problem("starter/relu")
 GPU = DeviceInfo(kind="cuda", name="Test GPU", language="cuda", capability="9.0", memory_bytes=80 << 30)
@@ -18,7 +24,7 @@ DEVICES = {"cuda": GPU, "triton": GPU.model_copy(update={"language": "triton"}),
 
 
 def task(device=GPU, problem=RELU, folder=None, **settings):
-    return Prompts(ScoringSettings(**settings), device, folder).messages(problem)[-1]["content"]
+    return Prompts(EnvSettings(**settings), device, folder).messages(problem)[-1]["content"]
 
 
 def worked_example(language):
@@ -28,12 +34,12 @@ def worked_example(language):
 
 @pytest.mark.parametrize("language", DEVICES)
 def test_a_prompt_has_the_device_the_example_and_the_problem(language):
-    system, user = Prompts(ScoringSettings(), DEVICES[language]).messages(RELU)
+    system, user = Prompts(EnvSettings(), DEVICES[language]).messages(RELU)
     example, solution = worked_example(language)
     assert (system["role"], user["role"]) == ("system", "user")
     for part in (DEVICES[language].name, example.source, solution, RELU.source):
         assert part in user["content"]
-    assert len(user["content"]) < 3600
+    assert len(user["content"]) < 4200
 
 
 def test_every_setting_of_the_rules_renders():
@@ -43,6 +49,54 @@ def test_every_setting_of_the_rules_renders():
         assert ("allclose" in text) == (protocol == "kernelbench")
         assert ("in eager mode" in text) == (baseline != "compile")
         assert ("under `torch.compile`" in text) == (baseline != "eager")
+        assert ("extreme inputs" in text) == ("none of the work" in text) == (protocol == "strict")
+        assert ("are cast to" in text) == (precision in ("fp16", "bf16"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("changes", [{}, {"partial_credit": False}, {"protocol": "kernelbench"}])
+def test_the_prompt_says_what_the_recipe_pays(recipe, changes):
+    if recipe == "roofline" and "protocol" in changes:
+        changes = {"baseline": "compile"}
+    text, settings = task(reward=recipe, **changes), EnvSettings(reward=recipe, **changes)
+
+    def pay(status="correct", speedup=None, own=None, share=1):
+        times = speedup and {"speedup": speedup, "kernel_ms": 1 / speedup, "reference_ms": 1, "limit_ms": 0.01}
+        figures = {"own_speedup": own or speedup, "own_share": share} if speedup else {}
+        verdict = Verdict(status=status, launched=True, protocol=settings.protocol, **times or {}, **figures)
+        return RECIPES[recipe](verdict, settings)
+
+    assert ("earns more the" in text) == (pay(speedup=3) > pay(speedup=2))
+    assert ("autocast" in text) == (pay(speedup=2, own=1) < pay(speedup=2))
+    assert ("earns a little" in text) == (pay("wrong") > 0)
+    assert ("less than any failure" in text) == (pay("cheated") < pay("no_code"))
+    gain = re.search(r"A gain of (\d+)% earns full credit", text)
+    assert bool(gain) == ("autocast" in text)
+    if gain:
+        full = 1 + int(gain[1]) / 100
+        assert pay(speedup=full, share=0.01) == pytest.approx(pay(speedup=full))
+        assert pay(speedup=full - 0.01, share=0.01) < pay(speedup=full - 0.01)
+
+
+def test_the_prompt_states_the_limits_and_promises_nothing_for_a_users_function():
+    text = task(max_turns=3, turn_credit="best", build_timeout=90, run_timeout=20, length_penalty=0.1)
+    for part in ("up to 3 turns", "best answer counts", "take 90 s", "together 20 s", "Longer replies", "specialise"):
+        assert part in text
+    text = task(reward="mine.py:pay", shapes="varied")
+    assert not any(part in text for part in ("earn", "turns", "specialise"))
+
+
+@pytest.mark.parametrize("language", BUNDLED)
+def test_the_command_prints_any_languages_prompt_without_its_device(monkeypatch, capsys, language):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    arguments = ["prompt", "starter/relu", "--env.language", language, "--env.reward", "fast_p"]
+    assert cli.main(arguments) == 0
+    text, notes = capsys.readouterr()
+    assert BUNDLED[language].instructions in text and RELU.source in text and "speedup above 1 " in text
+    assert ("is an example" in notes) == (language != "cpp") == (describe_device(language, None).name not in text)
+    assert cli.main([*arguments, "--json"]) == 0
+    system, user = json.loads(capsys.readouterr().out)
+    assert text == f"{system['content']}\n\n{user['content']}\n"
 
 
 @pytest.mark.parametrize(
@@ -68,7 +122,7 @@ def test_a_folder_replaces_files_one_by_one(tmp_path):
     (tmp_path / "examples/cuda/solution.py").write_text("table = {{1, 2}}")
     (tmp_path / "rules.jinja").write_text("Beat {{ settings.baseline }} on {{ problem.id }}.", encoding="utf-16")
     (tmp_path / "system.jinja").write_text("\n")
-    [user] = Prompts(ScoringSettings(), GPU, tmp_path).messages(RELU)
+    [user] = Prompts(EnvSettings(), GPU, tmp_path).messages(RELU)
     for part in ("Beat eager on starter/relu.", "table = {{1, 2}}", GPU.name, RELU.source):
         assert part in user["content"]
     assert "hidden seeds" not in user["content"]
@@ -93,12 +147,18 @@ def test_a_folder_replaces_files_one_by_one(tmp_path):
 def test_a_bad_template_is_reported_at_start_up(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=f"(?s){message}"):
-        Prompts(ScoringSettings(), GPU, tmp_path)
+        Prompts(EnvSettings(), GPU, tmp_path)
 
 
 def test_a_missing_folder_is_reported(tmp_path):
     with pytest.raises(InputError, match="gone does not exist"):
-        Prompts(ScoringSettings(), GPU, tmp_path / "gone")
+        Prompts(EnvSettings(), GPU, tmp_path / "gone")
+
+
+def test_the_command_prints_what_a_run_on_this_cpu_asks(scorer, capsys):
+    assert cli.main(["prompt", "starter/relu", "--env.devices", "cpu", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == Prompts(EnvSettings(), scorer.device).messages(RELU)
+    assert "Test CPU, with AVX2." in task(CPU.model_copy(update={"vectors": "AVX2"}))
 
 
 async def test_the_cpu_worked_example_is_correct(scorer):
