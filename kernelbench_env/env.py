@@ -33,6 +33,7 @@ from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import DropCause, Sample
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings
 from kernelbench_env.settings.urls import without_credentials
+from kernelbench_env.tasks import run_all
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class KernelBenchEnv(BaseEnv):
         self.bundled_trainer: BundledTrainer | None = None
         self._command = "serve"
         self._watching: asyncio.Task[Any] | None = None
-        self._evaluating: asyncio.Task[None] | None = None
+        self._following: asyncio.Task[None] | None = None
         self._steps_are_the_trainers = False
         self._api = TrainerApi(config.rollout_server_url)
         self._polling = asyncio.Lock()
@@ -142,7 +143,7 @@ class KernelBenchEnv(BaseEnv):
         try:
             async with self._stack:
                 await super().env_manager()
-                if last := self._evaluating or self.eval_runner:
+                if last := self._following or self.eval_runner:
                     await last
                 if self._failure:
                     raise self._failure
@@ -254,6 +255,8 @@ class KernelBenchEnv(BaseEnv):
                     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ClientResponseError):
                         await self.register_env()
                         await self.get_server_info()
+        if trainer := self.bundled_trainer:
+            self.status_dict = trainer.corrected(self.status_dict, self.config.batch_size // self.config.group_size)
         if waited:
             logger.info("The Atropos API is back.")
 
@@ -370,8 +373,8 @@ class KernelBenchEnv(BaseEnv):
             return every > 0 and step // every > before // every
 
         if trainer := self.bundled_trainer:
-            self._evaluating = self._evaluating or asyncio.create_task(self._evaluate_adapters(trainer))
-            if trainer.ended:
+            self._following = self._following or asyncio.create_task(self._follow(trainer))
+            if trainer.supplied:
                 self.config.total_steps = -1  # which ends Atropos's loop
         elif passed(self.config.steps_per_eval) and (self.eval_runner is None or self.eval_runner.done()):
             self.eval_runner = asyncio.create_task(self.evaluate())
@@ -388,24 +391,30 @@ class KernelBenchEnv(BaseEnv):
             for watch in self._watches:
                 await watch.check(step)
 
-    async def _evaluate_adapters(self, trainer: BundledTrainer) -> None:
-        """Outlasts Atropos's loop, which ends once the last batch is queued."""
-        if (every := self.config.steps_per_eval) <= 0:
-            return
+    async def _follow(self, trainer: BundledTrainer) -> None:
+        """Outlasts Atropos's loop, which ends once the last batch is taken."""
         try:
-            async for _ in trainer.evaluations(self._run.servers[0], every):
-                self._name_models()
-                self.eval_runner = asyncio.create_task(self.evaluate())
-                await self.eval_runner
+            await run_all([trainer.follow(self._run), self._evaluate_adapters(trainer)])
         except Exception as error:  # nothing awaits this task until the end
             self._failure = self._failure or error
 
+    async def _evaluate_adapters(self, trainer: BundledTrainer) -> None:
+        if (every := self.config.steps_per_eval) > 0:
+            async for _ in trainer.evaluations(self._run, every):
+                self._name_models()
+                self.eval_runner = asyncio.create_task(self.evaluate())
+                await self.eval_runner
+
     async def evaluate(self, *args: Any, **kwargs: Any) -> None:
         try:
-            for server in self._run.servers:
-                await server.refresh()
-            trainer = self.bundled_trainer
-            await self._run.evaluate(step=trainer.step_of(self._run.policy.model) if trainer else None)
+            if trainer := self.bundled_trainer:
+                step = trainer.step_of(self._run.policy.model)
+                before_a_stop = [sample for sample in self._run.folder.evaluated() if sample.step == step]
+                await self._run.evaluate(before_a_stop, step=step)
+            else:
+                for server in self._run.servers:
+                    await server.refresh()
+                await self._run.evaluate()
         except Exception as error:  # nothing awaits this task
             self._failure = self._failure or error
 
@@ -417,7 +426,7 @@ class KernelBenchEnv(BaseEnv):
         self._run.report(self.perf_stats(wandb_metrics or {}))
 
     async def _wind_down(self) -> None:
-        tasks = {*self.workers, *self._rollouts, *filter(None, [self.eval_runner, self._watching, self._evaluating])}
+        tasks = {*self.workers, *self._rollouts, *filter(None, [self.eval_runner, self._watching, self._following])}
         for task in tasks:
             if not task.cancelling():  # a second cancellation would cut short the clean-up after the first
                 task.cancel()

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 
+from kernelbench_env.confinement.lifetime import ending_with_us
 from kernelbench_env.errors import HostError
 
 logger = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ STOP_SECONDS = 10.0  # Modal gives a preempted container 30 s
 _POLL_SECONDS = 0.2
 _REMINDER_SECONDS = 30.0
 _LOG_LINES = 20
-_PR_SET_PDEATHSIG = 1
+_SECRET_FLAG = re.compile(r"(--[\w.-]*[-_.](?:token|key))(=.*)?")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Program:
 
     def failure(self, remark: str = "") -> HostError:
         code = self.process.returncode
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+        names = {number.value: number.name for number in signal.Signals}  # most real-time signals have none
+        how = f"was killed by {names.get(-code, f'signal {-code}')}" if code < 0 else f"ended with status {code}"
         how += remark and f", {remark}"
         if not self.log:
             return HostError(f"{self.name} {how}.")
@@ -61,10 +64,9 @@ def started(
     log: Path | None = None,
 ) -> Iterator[Program]:
     """Its output is appended to `log`, or else goes where ours does."""
-    prctl = ctypes.CDLL(None).prctl
     with log.open("ab", buffering=0) if log else contextlib.nullcontext() as output:
         if output:
-            output.write(f"$ {shlex.join(arguments)}\n".encode())
+            output.write(f"$ {shlex.join(_without_secrets(arguments))}\n".encode())
         try:
             process = subprocess.Popen(
                 arguments,
@@ -74,23 +76,39 @@ def started(
                 stdout=output,
                 stderr=output,
                 process_group=0,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),  # frees its GPUs even after SIGKILL
             )
         except OSError as error:
             raise HostError(f"Cannot run {shlex.quote(arguments[0])}: {error.strerror}.") from None
-    try:
-        yield Program(name, process, log)
-    finally:
-        # The whole group gets the time, since the shell that leads it dies before a trainer has saved.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)
-            deadline = time.monotonic() + STOP_SECONDS
-            while time.monotonic() < deadline:
-                process.poll()
-                os.killpg(process.pid, 0)
-                time.sleep(0.05)
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with process, ending_with_us(process.pid):
+        try:
+            yield Program(name, process, log)
+        finally:
+            # The whole group gets the time, since the shell that leads it dies before a trainer has saved.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+                deadline = time.monotonic() + STOP_SECONDS
+                while time.monotonic() < deadline and _alive(process.pid):
+                    time.sleep(0.05)
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _alive(group: int) -> bool:
+    """Zombies do not count: in a container without an init process, nothing ever reaps an orphan."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError, psutil.Error):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+def _without_secrets(arguments: Sequence[str]) -> Iterator[str]:
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        if (flag := _SECRET_FLAG.fullmatch(word)) and flag[2]:
+            yield f"{flag[1]}=HIDDEN"
+        elif (flag := _SECRET_FLAG.fullmatch(before)) and not flag[2] and not word.startswith("--"):
+            yield "HIDDEN"
+        else:
+            yield word
 
 
 async def first_to_end(*programs: Program) -> Program:

@@ -1,16 +1,19 @@
-"""`train`: start vLLM, the Atropos API, the environment and Atropos's example trainer, and stop them together."""
+"""`train`: start vLLM, the Atropos API, the environment and the trainer, and stop them together."""
 
 import asyncio
 import importlib.util
 import logging
 import os
+import re
 import shutil
 import socket
 import sys
-from argparse import ArgumentParser, Namespace
+import time
+from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from kernelbench_env import extras
@@ -24,6 +27,12 @@ from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.inference import DEFAULT_MODEL
+from kernelbench_env.trainer.checkpoints import Checkpoints
+from kernelbench_env.trainer.memory import require_room
+from kernelbench_env.trainer.options import parse
+
+if TYPE_CHECKING:
+    from kernelbench_env.rollout.bundled_trainer import BundledTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +41,9 @@ DEFAULT_STEPS = 200
 _GROUPS_PER_BATCH = 4
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 _SHARED_GPU_MEMORY = 0.45
+_SILENT_SECONDS = 600.0
+VLLM_SERVE = ("-m", "vllm.entrypoints.cli.main", "serve")  # `vllm serve`, given only its Python
+TRAINER = (sys.executable, "-m", "kernelbench_env.trainer")
 
 
 @dataclass(frozen=True)
@@ -45,21 +57,28 @@ class Shares:
 
 
 async def run(args: Namespace, config: Config) -> int:
+    from kernelbench_env.rollout.bundled_trainer import BundledTrainer
     from kernelbench_env.rollout.startup import check_prompts, checked_problems
 
     extras.require("train")
     python = _vllm_python(config)
-    shares = share_gpus(config, visible_gpus())
+    visible = visible_gpus()
+    shares = share_gpus(config, visible)
     config = _settled(config, shares)
     check_prompts(config.env, checked_problems(config, "serve"), _scores_on_a_gpu(config))
     with RunFolder(config, "serve") as folder:  # a folder that `serve` would refuse is refused before vLLM loads
-        logs, checkpoints = folder.path / "logs", _save_path(config, folder.path / "checkpoints")
-    if any(checkpoints.glob("*adapter*")):
-        raise InputError(
-            f"{checkpoints} holds an earlier run's adapters. The example trainer cannot resume, and would overwrite "
-            "them. Choose another --env.run_dir or --save-path; docs/training.md shows how to go on from an adapter."
-        )
-    config.env.run_dir = folder.path
+        config.env.run_dir, logs = folder.path, folder.path / "logs"
+    flags = trainer_flags(config, shares, folder.path / "checkpoints")
+    options = parse(flags)
+    checkpoints, steps = Checkpoints(options), config.env.total_steps
+    done = checkpoints.last_step()
+    if done and not folder.earlier:
+        raise InputError(f"{options.save_path} holds another run's adapters. Choose another --save-path.")
+    if done > steps:
+        raise InputError(f"{folder.path} has had {done} steps, and env.total_steps is {steps}. Raise it to go on.")
+    if shares.training and (card := visible[shares.training[0]]).total_bytes:
+        free = card.total_bytes * (1 - _vllm_share(config, shares)) - card.used_bytes
+        require_room(options, config.env.max_token_length, free)
     logs.mkdir(parents=True, exist_ok=True)
 
     with logging_to(logs / "serve.log"), ExitStack() as stack:
@@ -77,18 +96,16 @@ async def run(args: Namespace, config: Config) -> int:
         for url, programs in ((config.env.rollout_server_url, (api, vllm)), (health, (vllm, api))):
             if ended := await ended_before_answer(url, *programs):
                 raise ended.failure()
-        trainer = start(
-            "the trainer", "trainer", trainer_command(config, shares, checkpoints), on_gpus(shares.training)
-        )
-        await _serve_beside(args, config, checkpoints / "final_adapter", trainer, vllm, api)
+        trainer = start("the trainer", "trainer", [*TRAINER, *flags], on_gpus(shares.training))
+        await _serve_beside(args, config, BundledTrainer(checkpoints, steps, done), trainer, vllm, api)
     return 0
 
 
-async def _serve_beside(args: Namespace, config: Config, adapter: Path, trainer: Program, *servers: Program) -> None:
-    from kernelbench_env.rollout.bundled_trainer import BundledTrainer
-
+async def _serve_beside(
+    args: Namespace, config: Config, progress: "BundledTrainer", trainer: Program, *servers: Program
+) -> None:
     environment = make_environment(args, config)
-    environment.bundled_trainer = progress = BundledTrainer(config.env.total_steps)
+    environment.bundled_trainer = progress
     serving = asyncio.create_task(environment.env_manager())
 
     async def watch() -> None:
@@ -97,14 +114,13 @@ async def _serve_beside(args: Namespace, config: Config, adapter: Path, trainer:
     async def train() -> None:
         if (await first_to_end(trainer)).status:
             raise trainer.failure()
-        if not adapter.is_dir():
-            raise trainer.failure(f"but did not save {adapter}")
         logger.info("Training has ended.")
-        print(f"The trained adapter is in {adapter}", flush=True)  # now, since its evaluation may fail or be stopped
-        progress.ended = True
+        # Now, since its evaluation may fail or be stopped.
+        print(f"The trained adapter is in {progress.checkpoints.final}", flush=True)
 
     training = asyncio.create_task(train())
-    tasks = [asyncio.create_task(watch()), training, serving]  # a server comes first, since the others fail with it
+    # A server comes first, since the others fail with it.
+    tasks = [asyncio.create_task(watch()), training, serving, asyncio.create_task(_warn_while_silent(trainer))]
     try:
         running = set(tasks)
         while running & {training, serving}:
@@ -115,6 +131,18 @@ async def _serve_beside(args: Namespace, config: Config, adapter: Path, trainer:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _warn_while_silent(trainer: Program) -> None:
+    """It writes a line for each step, and for each minute without a batch."""
+    while trainer.log and trainer.status is None:
+        if (silent := time.time() - trainer.log.stat().st_mtime) >= _SILENT_SECONDS:
+            logger.warning(
+                "The trainer has written nothing to %s for %.0f minutes. If it hangs, stop and run the same command.",
+                trainer.log,
+                silent / 60,
+            )
+        await asyncio.sleep(_SILENT_SECONDS - silent % _SILENT_SECONDS)
 
 
 def share_gpus(config: Config, visible: list[Gpu]) -> Shares:
@@ -140,7 +168,6 @@ def share_gpus(config: Config, visible: list[Gpu]) -> Shares:
 def vllm_command(config: Config, shares: Shares, python: Path) -> list[str]:
     train = config.train
     options: dict[str, object] = {
-        "model": config.servers[0].model_name,
         "host": "127.0.0.1",
         "port": _port(config.servers[0].base_url),
         "max-model-len": train.sequence_length,
@@ -149,34 +176,36 @@ def vllm_command(config: Config, shares: Shares, python: Path) -> list[str]:
         "max-loras": 4,  # requests to the last few adapters are still being answered when the next one comes
         "logprobs-mode": "raw_logprobs" if config.env.temperature == 1 else "processed_logprobs",
     }
-    if shares.sampling and shares.sampling == shares.training:
-        options["gpu-memory-utilization"] = _SHARED_GPU_MEMORY
-    server = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--enable-lora"]
+    if share := _vllm_share(config, shares):
+        options["gpu-memory-utilization"] = share
+    server = [str(python), *VLLM_SERVE, str(config.servers[0].model_name), "--enable-lora"]
     return [*server, *_flags(options), *train.vllm_args]
 
 
-def trainer_command(config: Config, shares: Shares, checkpoints: Path) -> list[str]:
+def _vllm_share(config: Config, shares: Shares) -> float:
+    """Of the memory of the trainer's GPU."""
+    if not shares.training or shares.sampling != shares.training:
+        return 0
+    given = re.findall(r"--gpu[-_]memory[-_]utilization[ =](\d*\.?\d+)", " ".join(config.train.vllm_args))
+    return float(given[-1]) if given else _SHARED_GPU_MEMORY
+
+
+def trainer_flags(config: Config, shares: Shares, checkpoints: Path) -> list[str]:
     env, train = config.env, config.train
     options: dict[str, object] = {
         "model-name": config.servers[0].model_name,
-        "weight-bridge-mode": "lora_only",  # in its other modes it starts a server of its own, which needs an old vLLM
         "vllm-port": _port(config.servers[0].base_url),
-        "vllm-restart-interval": 1,
         "atropos-url": env.rollout_server_url,
         "device": "cuda" if shares.training else "cpu",
         "save-path": checkpoints,
+        "seed": env.seed,
         "training-steps": env.total_steps,
+        "samples-per-step": env.batch_size,
         "seq-len": train.sequence_length,
-        "batch-size": 1,
-        "gradient-accumulation-steps": env.batch_size,
-        "optimizer": "adamw",
         "lr": train.learning_rate,
         "lora-r": train.lora_rank,
-        "lora-alpha": 2 * train.lora_rank,
-        "lora-dropout": 0,  # dropout would make its logprobs differ from the sampler's
     }
-    wandb = ["--use-wandb", "--wandb-project", "kernelbench-env"] if env.use_wandb else []
-    return [sys.executable, "-m", "example_trainer.grpo", *_flags(options), *wandb, *train.trainer_args]
+    return [*_flags(options), *train.trainer_args]
 
 
 def _settled(config: Config, shares: Shares) -> Config:
@@ -193,7 +222,7 @@ def _settled(config: Config, shares: Shares) -> Config:
     steps = env.total_steps if env.total_steps > 0 else DEFAULT_STEPS
     changes = {"devices": shares.scoring, "batch_size": batch, "total_steps": steps, "rollout_server_url": urls[0]}
     model = os.path.expanduser(server.model_name or DEFAULT_MODEL)
-    server = server.model_copy(update={"base_url": f"{urls[1]}/v1", "model_name": model})
+    server = server.model_copy(update={"base_url": f"{urls[1]}/v1", "model_name": model, "follow_adapters": True})
     return replace(config, env=env.model_copy(update=changes), servers=[server])
 
 
@@ -202,12 +231,6 @@ def _scores_on_a_gpu(config: Config) -> bool:
     if needed := needed_device(env):
         return needed == "cuda"
     return env.scorer != "local" or env.devices.startswith("cuda")  # `share_gpus` has named any GPUs
-
-
-def _save_path(config: Config, default: Path) -> Path:
-    parser = ArgumentParser("train.trainer_args", add_help=False)
-    parser.add_argument("--save-path", type=Path, default=default)
-    return Path(parser.parse_known_args(config.train.trainer_args)[0].save_path).absolute()
 
 
 def _reserved(key: str, url: str | None) -> socket.socket:

@@ -28,6 +28,7 @@ class Gpu:
     uuid: str
     capability: str
     used_bytes: int
+    total_bytes: int | None = None
 
 
 def visible_gpus() -> list[Gpu]:
@@ -53,7 +54,7 @@ def visible_gpus() -> list[Gpu]:
             else:
                 break  # as CUDA does at an entry that it does not know
             capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(card))
-            gpus.append(Gpu(f"cuda:{len(gpus)}", pynvml.nvmlDeviceGetUUID(handle), capability, _used_bytes(handle)))
+            gpus.append(Gpu(f"cuda:{len(gpus)}", pynvml.nvmlDeviceGetUUID(handle), capability, *_memory(handle)))
         return gpus
 
 
@@ -114,8 +115,10 @@ def assignments(settings: ScoringSettings, gpus: list[Gpu], first_core: int | No
     }
 
 
-def _used_bytes(handle: object) -> int:
+def _memory(handle: object) -> tuple[int, int | None]:
+    """The bytes that are used, and all."""
     try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        return int(memory.used), int(memory.total)
     except pynvml.NVMLError:  # not reported where the GPU shares the host's memory
-        return 0
+        return 0, None

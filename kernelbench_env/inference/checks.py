@@ -8,7 +8,7 @@ from kernelbench_env.settings import EnvSettings
 
 logger = logging.getLogger(__name__)
 
-# The example trainer loads new weights every third step by default.
+# Atropos's example trainer loads new weights every third step by default.
 _STEPS_BETWEEN_LOADS = 3
 _SURE_LOGPROB = -0.01
 _REMEMBERED_LOGPROBS = 64

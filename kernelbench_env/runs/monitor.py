@@ -137,6 +137,11 @@ class Monitor:
             table = {"train/rollouts": _table(shown)} if shown else {}
             self._wandb.log({"step": step, **_under("train", samples), **_under("groups", groups), **extra, **table})
 
+    def report_training(self, step: int, figures: Mapping[str, float]) -> None:
+        logger.info("Trained step %d: %s", step, _line(figures))
+        if self._wandb:
+            self._wandb.log({"step": step, **_under("trainer", figures)})
+
     def report_evaluation(self, evaluation: Evaluation) -> None:
         metrics = evaluation_metrics(evaluation)
         model = f" of {evaluation.model}" if evaluation.model else ""

@@ -13,6 +13,7 @@ _AGREED = {
     "--vllm-port": "openai.base_url",
     "--atropos-url": "env.rollout_server_url",
     "--training-steps": "env.total_steps",
+    "--samples-per-step": "env.batch_size",
 }
 
 
@@ -29,7 +30,7 @@ class TrainSettings(BaseModel):
     vllm_args: list[str] = Field(
         default_factory=list, description="Further flags for vLLM, as text or a list. They override ours."
     )
-    trainer_args: list[str] = Field(default_factory=list, description="Likewise for Atropos's example trainer.")
+    trainer_args: list[str] = Field(default_factory=list, description="Likewise for the trainer.")
 
     @field_validator("vllm_args", "trainer_args", mode="before")
     @classmethod

@@ -10,7 +10,6 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
 
 from kernelbench_env.cli import modal_jobs, modal_run
@@ -20,6 +19,7 @@ from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.scorers import wire
 from kernelbench_env.scorers.modal import deployment, worker
 from tests.scorers.contract import PROBLEM, until
+from tests.support.processes import alive
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_job_splits_the_gpus_and_starts_the_environment_after_the_servers(tmp_pa
     scoring_gpus, process, *arguments = (tmp_path / "split/output/started").read_text().split()
     assert (trainer_gpus, scoring_gpus) == ("0,1,2", "3")
     assert arguments == [*serve.split(), "--env.run_dir", str(tmp_path / "split/run")]
-    assert not psutil.pid_exists(int(server)) and not psutil.pid_exists(int(process))
+    assert not alive(int(server)) and not alive(int(process))
 
 
 def test_job_waits_for_a_scorer_service_before_its_client(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def visible(monkeypatch):
         "DeviceGetDeviceHandleFromMigDeviceHandle": {"MIG-x": "GPU-c"}.get,
         "DeviceGetUUID": str,
         "DeviceGetCudaComputeCapability": among({"GPU-b": (8, 0), "GPU-c": (9, 0)}, pynvml.NVML_ERROR_INVALID_ARGUMENT),
-        "DeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=0),
+        "DeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=0, total=80 << 30),
     }
     for name, function in functions.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)

@@ -18,3 +18,10 @@ def descendants(matches: Callable[[psutil.Process], bool], under: psutil.Process
 
 def named(name: str, under: psutil.Process | None = None) -> list[psutil.Process]:
     return descendants(lambda process: process.name() == name and process.status() != psutil.STATUS_ZOMBIE, under)
+
+
+def alive(pid: int) -> bool:
+    """A zombie is not: only an init process, which a container may lack, reaps an orphan."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

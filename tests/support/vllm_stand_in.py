@@ -1,4 +1,4 @@
-"""Takes the place of `python -m vllm.entrypoints.openai.api_server`: a real model and real LoRA adapters, no vLLM."""
+"""Takes the place of `vllm serve`: a real model and real LoRA adapters, no vLLM."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from tests.support.real_model import generating
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--model")
+    parser.add_argument("model")
     parser.add_argument("--port", type=int)
     parser.add_argument("--max-model-len", type=int)
     parser.add_argument("--enable-lora", action="store_true")
