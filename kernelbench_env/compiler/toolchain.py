@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kernelbench_env.compiler.cache import made_once
 from kernelbench_env.compiler.workshop import BuildJob, Workshop, workshop
+from kernelbench_env.confinement.host_paths import find_program
 from kernelbench_env.errors import HostError
 
 DEFAULT_CAPABILITY = "9.0"
@@ -150,8 +151,7 @@ def driver_command(shop: Workshop, action: str) -> list[str]:
 
 
 def _program(name: str, hint: str) -> str:
-    # The environment's own programs count even when it is not activated.
-    path = shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
+    path = find_program(name)
     if path is None:
         raise HostError(f"{name} is not on PATH ({hint}).")
     return os.path.abspath(path)

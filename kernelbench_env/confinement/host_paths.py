@@ -23,7 +23,7 @@ _SYSTEM = (
 _PREFIX_PARTS = ("bin", "lib", "lib64", "libexec", "include", "nvvm", "targets", "pyvenv.cfg")
 SEARCH_VARIABLES = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 CUDA_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
-COMPILER_VARIABLES = ("CC", "CXX", "CUDAHOSTCXX", "NVCC_CCBIN", "TRITON_PTXAS_PATH")
+COMPILER_VARIABLES = ("CC", "CXX", "CUDAHOSTCXX", "NVCC_CCBIN", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 
 
 def toolchain_paths() -> tuple[Path, ...]:
@@ -38,6 +38,27 @@ def import_paths() -> list[Path]:
     return [path for path in (*listed_in("PYTHONPATH"), *user_site) if path.exists()]
 
 
+def package_folders() -> list[Path]:
+    """Where packages are installed, in the order of import. A layered environment adds some through `.pth` files.
+
+    The other folders on the path, such as the program's own or an editable project's, are the user's.
+    """
+    own = site.getsitepackages()
+    layers = [
+        entry
+        for entry in sys.path[1:]
+        if entry in own or (glob.glob("*.dist-info", root_dir=entry) and not _holds_user_files(Path(entry)))
+    ]
+    return [Path(folder).absolute() for folder in dict.fromkeys([*layers, *own])]
+
+
+def find_program(name: str) -> str | None:
+    """The programs of the Python environment and of its layers count, even when it is not activated."""
+    layers = [folder.parents[2] / "bin" for folder in package_folders() if folder.match("lib*/python*/*-packages")]
+    folders = os.pathsep.join(map(str, [Path(sys.executable).parent, *layers]))
+    return shutil.which(name) or shutil.which(name, path=folders)
+
+
 def listed_in(variable: str) -> list[Path]:
     return [Path(os.path.abspath(entry)) for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
 
@@ -49,7 +70,7 @@ def within(path: str, folders: Iterable[str]) -> bool:
 @functools.lru_cache(maxsize=4)
 def _find(_settings: tuple[str, ...]) -> tuple[Path, ...]:
     found = [Path(match) for pattern in _SYSTEM.split() for match in sorted(glob.glob(pattern))]
-    found += [PACKAGE, Path(sys.executable), *map(Path, site.getsitepackages()), *_editable_packages()]
+    found += [PACKAGE, Path(sys.executable), *package_folders(), *_editable_packages()]
     prefixes = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_exec_prefix)]
     for prefix in prefixes + [path for name in CUDA_VARIABLES for path in listed_in(name)]:
         found += _parts(prefix) if _holds_user_files(prefix) else [prefix]
@@ -83,7 +104,7 @@ def _linker_folders() -> Iterator[Path]:
 def _compilers() -> Iterator[Path]:
     chosen = [word for name in COMPILER_VARIABLES for word in os.environ.get(name, "").split()]
     for name in ("gcc", "g++", "nvcc", "ninja", *chosen):
-        if program := shutil.which(name):
+        if program := find_program(name):
             yield Path(program).absolute()
 
 

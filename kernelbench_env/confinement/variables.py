@@ -12,6 +12,7 @@ from .host_paths import (
     SEARCH_VARIABLES,
     import_paths,
     listed_in,
+    package_folders,
     within,
 )
 from .policy import SKIP_VARIABLE, Policy
@@ -54,6 +55,8 @@ def environment(policy: Policy) -> dict[str, str]:
         "PYTHONNOUSERSITE": "1",
         # Otherwise importing torch.utils.cpp_extension starts CUDA, which spoils later forks.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # Newer torch replaces some of its operators by what else is installed, which would move the baseline.
+        "TORCH_DISABLE_NATIVE_JIT": "1",
     }
     if policy.skip_layers:
         # A server started with this environment builds the policies of the runners that it forks.
@@ -71,7 +74,9 @@ def _program_path(policy: Policy) -> str:
 def _python_path(policy: Policy) -> str:
     entries = _visible(import_paths(), policy)
     if str(PACKAGE.parent) not in site.getsitepackages():
-        entries.append(str(PACKAGE.parent))
+        layers = package_folders()  # those above this package's must still override it
+        above = layers[: layers.index(PACKAGE.parent)] if PACKAGE.parent in layers else []
+        entries += map(str, [*above, PACKAGE.parent])
     return os.pathsep.join(dict.fromkeys(entries))
 
 

@@ -42,6 +42,7 @@ JUDGE_SECONDS = 900.0
 # For one step of a problem's own code, such as loading it, or trying one distribution of inputs.
 PROBLEM_SECONDS = 300.0
 MEMORY_SHARE = 0.75  # of the host's, so that a problem is stopped before the host has to choose a victim
+LAST_WORDS_BYTES = 2000
 
 
 class _Lost(Exception):
@@ -66,7 +67,11 @@ class JudgeLink:
                 theirs.enter_context(other)
             printed, output = os.pipe()
             theirs.callback(os.close, output)
-            threading.Thread(target=_pass_on, args=(printed,), name="judge's output", daemon=True).start()
+            self._last_words = bytearray()
+            self._output = threading.Thread(
+                target=_pass_on, args=(printed, self._last_words), name="judge's output", daemon=True
+            )
+            self._output.start()
             self._socket.setblocking(False)
             self._cancel.setblocking(False)
             self._process = self._start([pool.fileno(), cancel.fileno(), server.fileno()], output)
@@ -101,7 +106,7 @@ class JudgeLink:
 
     async def begin(self, probe: str) -> JobOutcome:
         copy = confinement.write_file(self._folder, "probe.so", Path(probe).read_bytes())
-        return await self._exchange(Begin(self._assignment, str(copy)), (DeviceInfo,))
+        return await self._explained(await self._exchange(Begin(self._assignment, str(copy)), (DeviceInfo,)))
 
     async def ask(self, job: Job) -> JobOutcome:
         """A judge that dies, stops answering or takes too much memory is a fatal Fault."""
@@ -144,6 +149,15 @@ class JudgeLink:
         finally:
             talking.cancel()
             await asyncio.gather(talking, return_exceptions=True)
+
+    async def _explained(self, start: JobOutcome) -> JobOutcome:
+        """Adds what a judge printed to its failure to start. Later, that may be a problem's, and not for a model."""
+        if not isinstance(start, Fault):
+            return start
+        self._kill()
+        await asyncio.to_thread(self._output.join, 5)
+        printed = self._last_words.decode(errors="replace").strip()
+        return replace(start, message=f"{start.message}\nIt printed:\n{printed}") if printed else start
 
     def _fault(self, what: str, its_doing: bool) -> Fault:
         """Inputs that a problem cannot take are skipped, which leaves the problem itself in."""
@@ -225,9 +239,10 @@ class JudgeLink:
             self._process.wait(60)
 
 
-def _pass_on(printed: int) -> None:
+def _pass_on(printed: int, last_words: bytearray) -> None:
     """Given our own stderr, a problem could rewrite the log or read the terminal behind it."""
     with open(printed, "rb", buffering=0) as pipe:
         while text := pipe.read(1 << 16):
+            last_words[:] = (last_words + text)[-LAST_WORDS_BYTES:]
             with contextlib.suppress(OSError):
                 os.write(2, text)

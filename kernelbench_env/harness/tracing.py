@@ -28,6 +28,15 @@ _ALLOCATES = re.compile(r"aten::(new_)?empty\w*")
 _FILLS = re.compile(r"aten::((new_)?full\w*|fill_|scalar_tensor)")
 _OVERWRITES = re.compile(r"aten::(copy|fill|zero|normal|uniform|random|bernoulli|resize|set)_")
 
+# By the statuses in cupti_result.h. Our own -1 is for a library that does not load, and 0 is for a silent one.
+_CUPTI_CAUSES = {
+    -1: "That library does not load. Install torch's CUDA libraries again.",
+    **dict.fromkeys((0, 39), "It serves one client at a time, so do not run the scorer under a profiler."),
+    **dict.fromkeys((33, 40), "This is a vGPU. Use a whole GPU, or have the host enable profiling for it."),
+    35: "The driver allows profiling only to administrators.",
+    41: "It does not work under confidential computing.",
+}
+
 
 class Mode(IntEnum):
     OFF = 0
@@ -180,10 +189,8 @@ class Tracer:
         status = self._probe.launches_open(library.encode(), os.getcwdb() + b"/")
         one = torch.ones(1, device=self._device.kind)
         if status or not self.profile(torch.neg, [one], 0)[2].total_ms:
-            raise HostError(
-                f"CUPTI cannot say which kernels run on this GPU ({library}, status {status}). "
-                "It serves one client at a time, so do not run the scorer under a profiler."
-            )
+            cause = _CUPTI_CAUSES.get(status, "cupti_result.h explains the status.")
+            raise HostError(f"CUPTI cannot say which kernels run on this GPU ({library}, status {status}). {cause}")
 
     def _drain(self) -> list[Operator]:
         rows = _parsed(self._probe.probe_drain())

@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import resource
+import signal
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from pathlib import Path
@@ -18,6 +19,7 @@ COMPILE_SECONDS = 10  # of CPU time, for Triton and again for ptxas
 LATER_TRY_SECONDS, MOST_SLOW_AGAIN = (40, 200), 2  # a loop of 300 steps, unrolled, takes about two minutes
 # The shared memory that a block may have, in KiB, by compute capability. Triton checks it only at a launch.
 SHARED_KIB, USUAL_SHARED_KIB = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227, "10.3": 227}, 99
+TENSOR_MEMORY_COLUMNS = 512  # from compute capability 10.0; older cards' kernels ask for none
 MOST_AT_ONCE = 8
 _SHORT_OF_REGISTERS = re.compile("Insufficient registers|Register allocation failed")
 Outcome = Literal["compiled", "failed", "too slow"]
@@ -57,8 +59,10 @@ def remembering_refusals(compiler: Callable[..., Any], cache: Path) -> Callable[
     return compile_once
 
 
-def fits(shared_bytes: int, capability: str) -> bool:
-    return shared_bytes <= SHARED_KIB.get(capability, USUAL_SHARED_KIB) << 10
+def fits(kernel: Any, capability: str) -> bool:
+    """By a compiled kernel's metadata."""
+    shared_bytes, columns = kernel.shared, getattr(kernel, "tmem_size", None) or 0
+    return bool(shared_bytes <= SHARED_KIB.get(capability, USUAL_SHARED_KIB) << 10 and columns <= TENSOR_MEMORY_COLUMNS)
 
 
 def compile_side_by_side(cache: Path, compiling: Callable[[bool], None], last_fits: Callable[[], bool]) -> None:
@@ -116,7 +120,9 @@ def _run_limited(calls: Sequence[Callable[[], list[float]]], seconds: int, one_w
     def finish_one() -> None:
         pid, status, usage = os.wait4(-1, 0)
         if pid in running:
-            slow = usage.ru_utime + usage.ru_stime > 0.9 * seconds
+            # On a busy host, the limit can strike well before the reported time reaches it.
+            killed = os.waitstatus_to_exitcode(status) in (-signal.SIGKILL, -signal.SIGXCPU)
+            slow = killed or usage.ru_utime + usage.ru_stime > 0.9 * seconds
             outcomes[running.pop(pid)] = "compiled" if status == 0 else "too slow" if slow else "failed"
 
     for n, call in enumerate(calls):

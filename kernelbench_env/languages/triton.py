@@ -5,11 +5,11 @@ import importlib.util
 import json
 import os
 import re
-import site
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kernelbench_env.confinement.host_paths import package_folders
 from kernelbench_env.languages import autotuning, contest
 from kernelbench_env.languages.base import (
     CANARY_PROBLEM,
@@ -94,7 +94,7 @@ class Triton(KernelLanguage):
                 events.borrowed(kernel.name)
             return kernel
 
-        packages = (*site.getsitepackages(), *torch.__path__)
+        packages = (*map(str, package_folders()), *torch.__path__)
         triton.compiler.compile = compile_and_attribute
         if torch.cuda.is_initialized():
             contest.replace_tuning(events.tuning)
@@ -130,12 +130,12 @@ class Triton(KernelLanguage):
             def get_current_target(self) -> Any:
                 return GPUTarget("cuda", int(capability.replace(".", "")), 32)
 
-        run, launchers, shared_bytes = triton.JITFunction.run, set(), 0
+        run, launchers, fits = triton.JITFunction.run, set(), True
 
         def compile_launch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal shared_bytes
+            nonlocal fits
             kernel = run(function, *args, **kwargs | {"warmup": True})
-            shared_bytes = kernel.metadata.shared
+            fits = autotuning.fits(kernel.metadata, capability)
             if kernel.hash not in launchers:
                 launchers.add(kernel.hash)
                 with contextlib.suppress(Exception):  # some versions compile C here, which needs the driver's library
@@ -147,9 +147,7 @@ class Triton(KernelLanguage):
             os.environ["TRITON_STORE_BINARY_ONLY"] = "1"
         triton.runtime.driver.set_active(AbsentDriver())
         triton.JITFunction.run = compile_launch
-        autotuning.compile_side_by_side(
-            self.cache_folder(), self._compiling, lambda: autotuning.fits(shared_bytes, capability)
-        )
+        autotuning.compile_side_by_side(self.cache_folder(), self._compiling, lambda: fits)
 
     def cache_folder(self) -> Path:
         return Path(os.environ["TRITON_CACHE_DIR"])

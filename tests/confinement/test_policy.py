@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernelbench_env.confinement import Policy, environment
+from kernelbench_env.confinement.host_paths import find_program
 
 
 def test_json_round_trip(tmp_path):
@@ -54,3 +55,16 @@ def test_working_directory_is_not_granted_through_a_search_path(tmp_path, monkey
 def test_skipped_layers_reach_a_server_started_with_the_environment(tmp_path):
     variables = environment(Policy(tmp_path, skip_layers=("uid", "mounts")))
     assert variables["KERNELBENCH_ENV_SKIP_LAYERS"] == "uid,mounts"
+
+
+def test_a_layer_of_packages_is_granted_but_a_project_on_the_path_is_not(tmp_path, monkeypatch):
+    layer, project = tmp_path / "base/lib/python3/site-packages", tmp_path / "project"
+    (layer / "any-1.dist-info").mkdir(parents=True)
+    (project / "mine.egg-info").mkdir(parents=True)
+    (program := tmp_path / "base/bin/only-in-the-layer").parent.mkdir()
+    program.touch(0o755)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(layer), str(project)])
+    monkeypatch.chdir(project)
+    granted = Policy(tmp_path / "folder").toolchain
+    assert layer in granted and not any(project.is_relative_to(path) for path in granted)
+    assert find_program(program.name) == str(program)

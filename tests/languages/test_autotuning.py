@@ -3,8 +3,11 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+
+from kernelbench_env.languages.autotuning import fits
 
 # It forks and waits for any child, so it gets a process of its own.
 SCRIPT = """import json, sys, time
@@ -34,3 +37,10 @@ print(json.dumps(autotuning._outcomes([compiler(seconds) for seconds in json.loa
 def test_slow_configurations_get_longer_only_until_one_has_compiled(cpu_seconds, outcomes):
     said = subprocess.check_output([sys.executable, "-c", SCRIPT, json.dumps(cpu_seconds)])
     assert json.loads(said) == outcomes
+
+
+@pytest.mark.parametrize(
+    ("kib", "columns", "expected"), [(227, 512, True), (227, None, True), (228, 0, False), (1, 1024, False)]
+)
+def test_a_tile_must_fit_both_shared_and_tensor_memory(kib, columns, expected):
+    assert fits(SimpleNamespace(shared=kib << 10, tmem_size=columns), "10.0") is expected
