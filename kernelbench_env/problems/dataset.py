@@ -8,6 +8,7 @@ import ast
 import hashlib
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -28,6 +29,23 @@ _CODE_COLUMNS = ("code", "python_code", "reward_model.ground_truth")
 _CLASS_COLUMNS = ("entry_point", "extra_info.entry_point")
 _NAME_COLUMNS = ("name", "extra_info.uuid", *_CLASS_COLUMNS)
 _ID_DIGITS = 12
+# Some of KernelBook's rows import these from the tool that collected them, which no package installs.
+_HELPERS_IMPORT = re.compile(r"^from _paritybench_helpers import ([\w, ]+)$", re.MULTILINE)
+_HELPERS = {
+    "_mock_config": """class _mock_config(dict):
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+""",
+    "_mock_layer": """def _mock_layer(in_features=0, out_features=0, *unused, **options):
+    from torch import nn
+
+    layer = nn.Linear(in_features, out_features, **options) if in_features and out_features else nn.ReLU()
+    layer.expansion = 1
+    return layer
+""",
+}
 
 Levels = dict[int, dict[int, Problem]]
 OnParsed = Callable[[str, ast.Module], None]
@@ -114,7 +132,7 @@ def _problem(row: Row, on_parsed: OnParsed | None) -> Problem:
         raise NotAProblem(f"it is {row.damage}")
     if not isinstance(code := row.values.get("code"), str):
         raise NotAProblem("it has no code")
-    source = _plain(code)
+    source = _HELPERS_IMPORT.sub(_helpers, _plain(code))
     module = parsed(source)
     defined = defined_names(module)
     if (entry := _text(row, _CLASS_COLUMNS) or "Model") != "Model":
@@ -134,6 +152,11 @@ def _problem(row: Row, on_parsed: OnParsed | None) -> Problem:
             pass  # a table's own kind of level or id
     problem_id = _row_id(source)
     return Problem(id=problem_id, name=_text(row, _NAME_COLUMNS) or problem_id, source=source)
+
+
+def _helpers(statement: re.Match[str]) -> str:
+    names = [name.strip() for name in statement[1].split(",")]
+    return "\n\n".join(_HELPERS[name] for name in names) + "\n" if set(names) <= set(_HELPERS) else statement[0]
 
 
 def _text(row: Row, columns: tuple[str, ...]) -> str:

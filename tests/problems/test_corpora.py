@@ -1,3 +1,4 @@
+import copy
 import json
 
 import datasets
@@ -63,6 +64,16 @@ async def test_a_class_that_the_row_names_is_graded_as_the_model(tmp_path, score
     problem = load_problem("all", write(tmp_path / "rows.parquet", [LAYOUTS[layout](NAMED, "Scale")]))
     assert problem.name == "Scale"
     assert (await scorer.audit(problem)).trainable
+
+
+def test_a_row_that_imports_its_collectors_helpers_runs_without_them(tmp_path):
+    code = "from _paritybench_helpers import _mock_config, _mock_layer\n" + NAMED
+    code = code.replace("= factor", "= factor.size\n        self.layers = factor.block(), factor.block(2, 3)")
+    code = code.replace("'factor': 4", "'factor': _mock_config(size=4, block=_mock_layer)")
+    problem, names = load_problem("all", write(tmp_path / "rows.jsonl", [LAYOUTS["kernel_book"](code, "Scale")])), {}
+    exec(problem.source, names)
+    model = names["Model"](**copy.deepcopy(names["get_init_inputs"]()[1]))
+    assert (model(2), [type(layer).__name__ for layer in model.layers]) == (8, ["ReLU", "Linear"])
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
