@@ -30,17 +30,6 @@ volume = modal.Volume.from_name(f"{deployment.app_name()}-runs", create_if_missi
 RUNS: dict[Any, Any] = {VOLUME_PATH: volume}
 RUNS_READ_ONLY: dict[Any, Any] = {VOLUME_PATH: volume.with_mount_options(read_only=True)}
 
-# nvcc and torch must be of one CUDA version.
-libraries = (
-    modal.Image.from_registry("nvidia/cuda:13.0.1-devel-ubuntu24.04", add_python="3.12")
-    .entrypoint([])
-    .apt_install("g++", "cuda-nsight-systems-13-0")
-    .env({"CXX": "g++", "CC": "gcc"})
-    .pip_install("torch==2.14.1")
-)
-if modal.is_local():  # a container imports this file too, without the checkout
-    libraries = libraries.pip_install_from_pyproject(str(ROOT / "pyproject.toml"), ["service"])
-
 
 def with_files(base: modal.Image, *names: str, target: str = "/opt/source") -> modal.Image:
     for name in names:
@@ -50,6 +39,18 @@ def with_files(base: modal.Image, *names: str, target: str = "/opt/source") -> m
             base = base.add_local_file(ROOT / name, f"{target}/{name}", copy=True)
     return base
 
+
+# nvcc and torch must be of one CUDA version.
+libraries = (
+    modal.Image.from_registry("nvidia/cuda:13.0.1-devel-ubuntu24.04", add_python="3.12")
+    .entrypoint([])
+    .apt_install("g++", "cuda-nsight-systems-13-0")
+    .env({"CXX": "g++", "CC": "gcc"})
+)
+if modal.is_local():  # a container imports this file too, without the checkout
+    libraries = with_files(libraries, "constraints.txt").pip_install_from_pyproject(
+        str(ROOT / "pyproject.toml"), ["service"], extra_options="--constraint /opt/source/constraints.txt"
+    )
 
 # A container imports this file again, and must find the same app and volume.
 PASSED_ON = {deployment.APP_VARIABLE: deployment.app_name(), SKIP_VARIABLE: os.environ.get(SKIP_VARIABLE, "")}

@@ -16,7 +16,9 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     # Debian's Chromium is an ordinary package, where Ubuntu's is a snap.
-    container: python:3.11-bookworm
+    container:
+      image: python:3.11-bookworm
+      options: --init # or nothing would reap the orphans of the processes that tests kill
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4

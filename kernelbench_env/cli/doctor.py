@@ -17,7 +17,8 @@ from kernelbench_env.harness.messages import PROBE_SOURCE
 from kernelbench_env.settings import Config
 
 # Grading uses parts of torch that are private, and may change in any release.
-TESTED_TORCH = ("2.11", "2.14")
+TESTED_ON_GPU = "2.11"
+TESTED_TORCH = (TESTED_ON_GPU, "2.14")
 
 
 async def run(args: Namespace, config: Config) -> int:
@@ -25,7 +26,7 @@ async def run(args: Namespace, config: Config) -> int:
     _line("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in ("torch", "triton"):
         _line(package, _version(package))
-    if ".".join(_version("torch").split(".")[:2]) not in TESTED_TORCH:
+    if _torch_release() not in TESTED_TORCH:
         _line("warning", f"Grading is tested only with torch {' and '.join(TESTED_TORCH)}. Run `scripts/test` first.")
     if settings.scorer == "local":
         await _describe_host(settings)
@@ -51,6 +52,8 @@ async def _describe_host(settings: ScoringSettings) -> None:
         _line(gpu.label, f"compute capability {gpu.capability}, {state}")
     if not gpus:
         _line("gpu", "none visible, so only `cpp` kernels can be scored")
+    elif _torch_release() != TESTED_ON_GPU:
+        _line("warning", f"On a GPU, grading has run only with torch {TESTED_ON_GPU}, which constraints.txt installs.")
     _line("cache", str(settings.cache_dir))
     capability = gpus[0].capability if gpus else None
     builder = Builder(settings.cache_dir, capability=capability, workers=1, cache_bytes=int(settings.cache_gb * 1e9))
@@ -72,6 +75,10 @@ def _environment_is_readable() -> bool:
         policy = confinement.Policy(folder)
         argv = confinement.command(policy, ["head", "-c1", f"/proc/{os.getpid()}/environ"])
         return bool(subprocess.run(argv, env=confinement.environment(policy), capture_output=True).stdout)
+
+
+def _torch_release() -> str:
+    return ".".join(_version("torch").split(".")[:2])
 
 
 def _version(package: str) -> str:

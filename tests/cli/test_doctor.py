@@ -16,7 +16,7 @@ def test_an_untested_torch_gets_a_warning(command, monkeypatch, version, warned)
 
 
 def test_the_torch_that_was_last_tested_counts_as_tested():
-    assert re.search(r"^torch==(\d+\.\d+)", (ROOT / "constraints.txt").read_text(), re.M)[1] in doctor.TESTED_TORCH
+    assert re.search(r"^torch==(\d+\.\d+)", (ROOT / "constraints.txt").read_text(), re.M)[1] == doctor.TESTED_ON_GPU
 
 
 def test_it_finds_out_whether_keys_can_be_read(monkeypatch):

@@ -98,6 +98,8 @@ async def test_workers_are_confined_pinned_and_have_their_headers(stand_in):
     assert list(worker.method_definitions["answer"].supported_input_formats) == [api.DATA_FORMAT_CBOR]
     assert worker.resources.gpu_config.gpu_type == "H100!" and worker.max_concurrent_inputs > 1
     assert any("kernelbench-env doctor" in "".join(image.dockerfile_commands) for image in stand_in.images)
+    assert any("--constraint /opt/source/" in "".join(image.dockerfile_commands) for image in stand_in.images)
+    assert (stand_in.folder / "opt/source/constraints.txt").exists()
     scoring = stand_in.definition("run_score")
     assert scoring.block_network and scoring.untrusted and not scoring.volume_mounts
     assert stand_in.definition("Service.*").method_definitions["web"].webhook_config.requires_proxy_auth
