@@ -19,17 +19,26 @@ class Results:
     left_out: Mapping[str, str]
 
 
-def read_results(run_dir: Path, phase: Phase = "eval", step: int | None = None, keep_text: bool = False) -> Results:
-    """See `results_of`. The samples come without their prompts, which are most of a long run's bytes."""
+def read_run(run_dir: Path, keep_text: bool = False) -> tuple[RunState, list[Sample]]:
+    """The samples come without their prompts and, by default, with nothing but figures, so that a long run fits."""
     if not (run_dir / "run.json").is_file():
         raise InputError(f"{run_dir} is not a run folder: it has no run.json.")
     state = load_state(run_dir)
-    dropped: dict[str, object] = {"messages": []} | ({} if keep_text else {"text": ""})
     records = islice(read_records(run_dir / "samples.jsonl", Sample), state.samples)
+    return state, [s.model_copy(update={"messages": []}) if keep_text else _figures_of(s) for s, _ in records]
+
+
+def _figures_of(sample: Sample) -> Sample:
+    verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": (), "left_to_torch": (), "evidence": None})
+    return sample.model_copy(update={"messages": [], "text": "", "verdict": verdict})
+
+
+def read_results(run_dir: Path, phase: Phase = "eval", step: int | None = None, keep_text: bool = False) -> Results:
+    state, samples = read_run(run_dir, keep_text)
     if step is not None and step not in (steps := [evaluation.step for evaluation in state.evaluations]):
         known = f"It has them at {', '.join(map(str, dict.fromkeys(steps)))}." if steps else "It has none."
         raise InputError(f"{run_dir} has no evaluation at step {step}. {known}")
-    return results_of(state, [sample.model_copy(update=dropped) for sample, _ in records], phase, step)
+    return results_of(state, samples, phase, step)
 
 
 def results_of(state: RunState, samples: Sequence[Sample], phase: Phase = "eval", step: int | None = None) -> Results:

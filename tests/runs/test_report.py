@@ -92,7 +92,7 @@ def test_a_failure_is_known_by_the_sentence_that_gives_its_cause(feedback, messa
 async def test_a_trend_shows_through_the_noise(visit, tmp_path):
     """Easy and hard problems take turns, while the share of correct samples rises evenly from 20% to 70%."""
     correct = [round(16 * (0.2 + 0.5 * point / 59 + 0.2 * (-1) ** point)) for point in range(60)]
-    samples = [sample(2.0 if n < right else "wrong") for right in correct for n in range(16)]
+    samples = [sample(2.0 if n < k else "wrong", rollout=str(at)) for at, k in enumerate(correct) for n in range(16)]
     page = await visit(write_report(write_run(tmp_path / "run", samples)))
     chart = page.locator(".card", has_text="Correctness over time")
     line = [-float(point.split(",")[1]) for point in (await chart.locator("polyline").get_attribute("points")).split()]
@@ -119,8 +119,10 @@ async def test_two_runs_are_compared(visit, run, tmp_path):
     page = await visit(write_comparison(run, other))
     assert (await figures(page))[4:6] == ["60.0%", "100.0%"]
     notes = " ".join(await page.locator(".note").all_inner_texts())
-    assert "protocol is kernelbench" in notes and "share 1 of 3 problems" in notes
-    assert "differs from A's, starting with 1/19" in notes
+    assert "protocol is kernelbench" in notes and "A gives its evaluation at step 0, and B its training" in notes
+    await page.get_by_label("Phase").select_option("train")
+    await page.get_by_text("share 1 of 2 problems").wait_for()
+    assert "their source or sizes differ: 1/19" in await page.inner_text(".note")
     await follow(page, "Problems", "Problems")
     assert (await column(page, 7))[1] == "+50.0"
     await follow(page, "1/19", "ReLU")

@@ -49,7 +49,7 @@ def runs(verdicts, tmp_path_factory):
         return folder / name
 
     name = "ConvTranspose3d_Multiply_Max_GlobalAvgPool_Clamp"
-    rows = [{"code": RELU.source, "level": id[0], "problem_id": id[2:], "name": name} for id in PROBLEMS]
+    rows = [{"code": f"{RELU.source}# {id}", "level": id[0], "problem_id": id[2:], "name": name} for id in PROBLEMS]
     dataset = jsonl("dataset.jsonl", rows)
 
     def play(command, name, answers, *arguments, language="cpp", unfit=(), **settings):

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from kernelbench_env.resources import replacing, writing
-from kernelbench_env.runs.report.contents import describe_run, differences
+from kernelbench_env.runs.report.contents import describe_runs
 from kernelbench_env.runs.report.texts import pack
 
 __all__ = ["write_comparison", "write_report"]
@@ -30,18 +30,16 @@ def write_comparison(run_dir: Path, other: Path, path: Path | None = None) -> Pa
 
 def _write(run_dirs: Sequence[Path], path: Path) -> Path:
     chunks: list[str] = []
-    runs = [describe_run(run_dir, chunks) for run_dir in run_dirs]
-    if len(runs) == 2:
-        runs[1]["notes"] += differences(*runs)
+    index = describe_runs(run_dirs, chunks)
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     page = jinja2.Environment(autoescape=True).from_string(_asset("page.html"))
     pieces = page.generate(
-        title=" vs ".join(run["name"] for run in runs),
+        title=" vs ".join(run["name"] for run in index["runs"]),
         style=_asset("style.css"),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         chunks=chunks,
-        index=pack(runs),
+        index=pack(index),
     )
     with writing(path), replacing(path) as file:
         file.writelines(pieces)

@@ -4,60 +4,67 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from kernelbench_env.resources import read_text
-from kernelbench_env.rewards import RewardSettings
-from kernelbench_env.runs.evaluation import estimates, fast_p, of_whole_rollouts
+from kernelbench_env.runs.comparison import compare
+from kernelbench_env.runs.evaluation import estimates, fast_p
 from kernelbench_env.runs.metrics import Tally
-from kernelbench_env.runs.records import Sample
+from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.runs.report.findings import failure_message, suspicion
 from kernelbench_env.runs.report.texts import Texts
-from kernelbench_env.runs.state import RunState, load_state, read_records
+from kernelbench_env.runs.report.trends import trend
+from kernelbench_env.runs.results import counted, read_run, results_of
+from kernelbench_env.runs.state import RunState, read_records
 from kernelbench_env.verdict import Status
 
-_CONDITIONS = (
-    *("device", "language", "protocol", "precision", "baseline", "shapes", "run_timeout", "build_timeout", "max_turns"),
-    *RewardSettings.model_fields,
-)
+
+def describe_runs(run_dirs: Sequence[Path], chunks: list[str]) -> dict[str, Any]:
+    """The page's index, for one run or two. Their samples' text is appended to `chunks`."""
+    runs = [read_run(run_dir) for run_dir in run_dirs]
+    comparisons = {}
+    for phase in get_args(Phase) if len(runs) == 2 else ():
+        a, b = (results_of(*run, phase) for run in runs)
+        comparisons[phase] = compare(a, b).model_dump() | {"of": [a.description, b.description]}
+    described = [_describe(run_dir, *run, chunks) for run_dir, run in zip(run_dirs, runs, strict=True)]
+    return {"runs": described, "comparisons": comparisons}
 
 
-def describe_run(run_dir: Path, chunks: list[str]) -> dict[str, Any]:
-    """The run's part of the page's index. Its samples' text is appended to `chunks`."""
-    state = load_state(run_dir)
-    texts = Texts(chunks, state.samples)
+def _describe(run_dir: Path, state: RunState, samples: list[Sample], chunks: list[str]) -> dict[str, Any]:
+    """`samples` lack their text, which is read once more."""
+    texts = Texts(chunks, len(samples))
     rows = _Rows()
-    samples: list[Sample] = []
+    notable = _notable(samples)
     problems: dict[str, dict[str, str]] = {}
-    for number, (sample, _) in enumerate(islice(read_records(run_dir / "samples.jsonl", Sample), state.samples), 1):
-        reason = suspicion(sample.verdict)
-        rows.add(sample, reason, with_text=texts.add(number, sample, always=reason is not None))
+    for number, (sample, _) in enumerate(islice(read_records(run_dir / "samples.jsonl", Sample), len(samples)), 1):
+        with_text = texts.add(number, sample, always=(sample.rollout, sample.episode) in notable)
+        rows.add(sample, suspicion(sample.verdict), with_text)
         if sample.problem not in problems:
             problems[sample.problem] = {
                 "id": sample.problem,
                 "name": sample.problem_name.replace("_", " ").strip(),
-                "digest": sample.problem_digest + "".join(f" {size}" for size in sample.problem_sizes.items()),
                 "prompt": "\n\n".join(message.get("content", "") for message in sample.messages),
             }
-        verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": (), "left_to_torch": ()})
-        samples.append(sample.model_copy(update={"text": "", "messages": [], "verdict": verdict}))
     texts.close()
 
     left_out = state.evaluations[-1].left_out if state.evaluations else {}
-    counted = _counted(samples, state)
+    whole = counted(samples, state) if state.command == "evaluate" else samples
     return {
         "name": run_dir.resolve().name,
         "settings": _settings(run_dir, state),
-        "notes": _notes(texts, left_out, len(samples) - len(counted)),
+        "notes": _notes(texts, left_out, len(samples) - len(whole)),
         "left_out": left_out,
         "groups": {fate: n for fate, n in [("kept", state.tally.kept), *state.tally.dropped.items()] if n},
-        "evaluations": [evaluation.model_dump(include={"step", "correctness"}) for evaluation in state.evaluations],
+        "evaluations": [
+            evaluation.model_dump(include={"step", "correctness", "metrics"}) for evaluation in state.evaluations
+        ],
         "latest": state.evaluations[-1].model_dump(mode="json") if state.evaluations else None,
-        "summaries": _summaries(counted),
+        "summaries": _summaries(whole),
+        "timeline": _timeline(samples),
         "problems": list(problems.values()),
         "failures": list(rows.failures),
         "columns": {**rows.columns, "chunk": [texts.chunk_of.get(n) for n in range(1, len(samples) + 1)]},
@@ -89,18 +96,16 @@ class _Rows:
             self.columns[name].append(value)
 
 
-def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """Notes on the second run, where the two were not measured alike."""
-    a, b = first["settings"], second["settings"]
-    known = [key for key in _CONDITIONS if key in a and key in b]  # an earlier release did not store them all
-    notes = [f"Its {key} is {b[key]}, and A's is {a[key]}." for key in known if a[key] != b[key]]
-    ours, theirs = ({problem["id"]: problem["digest"] for problem in run["problems"]} for run in (second, first))
-    shared = ours.keys() & theirs.keys()
-    if ours.keys() != theirs.keys():
-        notes.append(f"It and A share {len(shared)} of {len(ours | theirs)} problems, so compare by problem.")
-    if changed := sorted(problem for problem in shared if ours[problem] != theirs[problem]):
-        notes.append(f"The source of {len(changed)} of its problems differs from A's, starting with {changed[0]}.")
-    return notes
+def _notable(samples: Sequence[Sample]) -> set[tuple[str, int]]:
+    """The episodes that a reader will look for: the suspicious ones, and each problem's fastest in each phase."""
+    fastest: dict[tuple[str, ...], tuple[float, Sample]] = {}
+    for sample in samples:
+        for name in ("speedup", "own_speedup"):
+            key, speedup = (sample.problem, sample.phase, name), getattr(sample.verdict, name)
+            if speedup and speedup > fastest.get(key, (0,))[0]:
+                fastest[key] = speedup, sample
+    found = [*(sample for _, sample in fastest.values()), *(each for each in samples if suspicion(each.verdict))]
+    return {(sample.rollout, sample.episode) for sample in found}
 
 
 def _settings(run_dir: Path, state: RunState) -> dict[str, str]:
@@ -127,12 +132,6 @@ def _facts(state: RunState) -> dict[str, str]:
     return {key: str(value) for key, value in facts.items() if value is not None}
 
 
-def _counted(samples: list[Sample], state: RunState) -> list[Sample]:
-    """`evaluate` plays an unfinished rollout again, and counts only that second play."""
-    episodes = state.settings.get("eval_samples") or state.settings.get("group_size")
-    return of_whole_rollouts(samples, episodes) if state.command == "evaluate" and episodes else samples
-
-
 def _notes(texts: Texts, left_out: Mapping[str, str], unfinished: int) -> list[str]:
     notes = []
     if unfinished:
@@ -142,7 +141,7 @@ def _notes(texts: Texts, left_out: Mapping[str, str], unfinished: int) -> list[s
     if texts.share_kept < 1:
         notes.append(
             "Samples count with or without their text. This page has, and searches, the text of about "
-            f"{texts.share_kept:.0%} of them, and of all the suspicious ones."
+            f"{texts.share_kept:.0%} of them, of each problem's fastest, and of all the suspicious ones."
         )
     return notes
 
@@ -159,6 +158,7 @@ _TIMELINE_POINTS = 60
 _LEAST_PER_POINT = 16
 _CURVE = [step / 20 for step in range(41)] + [step / 5 for step in range(11, 21)]
 _TALLIED = ("samples", "mean_reward", "correctness", "fast_1", "geomean_speedup", "geomean_own_speedup")
+_TRENDS = ("mean_reward", "correctness", "geomean_speedup", "geomean_own_speedup")
 _OCTAVES = 4
 _BINS_PER_OCTAVE = 4
 
@@ -175,7 +175,6 @@ def overview(samples: Sequence[Sample]) -> dict[str, Any]:
         | {"problems": len(problems)},
         "intervals": {name: (e.low, e.high) for name, e in estimated.items() if e.low is not None},
         "statuses": figures["statuses"],
-        "timeline": _timeline(samples),
         "fast_p": list(fast_p(samples, _CURVE).items()),
         "speedups": _histogram(samples),
         "stages": _stages(samples),
@@ -198,12 +197,24 @@ def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
     }
 
 
-def _timeline(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    """Stretches of equal length, so that every point is as noisy as the next."""
-    total = len(samples)
-    points = min(total, max(2, min(_TIMELINE_POINTS, total // _LEAST_PER_POINT)))
-    spans = [(total * point // points, total * (point + 1) // points) for point in range(points)]
-    return [{"end": end, "step": samples[end - 1].step, **_figures(samples[start:end])} for start, end in spans]
+def _timeline(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Of training samples alone, since an evaluation's problems are other ones, and come in a fixed order.
+
+    A point holds whole rollouts. Their samples are alike, so a rollout that was split would look like a trend.
+    """
+    by_rollout = defaultdict(list)
+    for sample in samples:
+        if sample.phase == "train":
+            by_rollout[sample.rollout].append(sample)
+    rollouts, end, points = list(by_rollout.values()), 0, []
+    parts = min(len(rollouts), max(2, min(_TIMELINE_POINTS, sum(map(len, rollouts)) // _LEAST_PER_POINT)))
+    for part in range(parts):
+        own = list(chain(*rollouts[len(rollouts) * part // parts : len(rollouts) * (part + 1) // parts]))
+        end += len(own)
+        points.append({"end": end, "step": own[-1].step, **_figures(own)})
+    known = {name: [point for point in points if point[name] is not None] for name in _TRENDS}
+    trends = {name: trend([p["end"] for p in own], [p[name] for p in own]) for name, own in known.items()}
+    return {"points": points, "trends": trends}
 
 
 def _histogram(samples: Sequence[Sample]) -> list[tuple[float, int]]:

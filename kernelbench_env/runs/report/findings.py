@@ -10,10 +10,12 @@ _CLEAR_GAIN = 1.1
 _LARGE_SPEEDUP = 10
 _REASON_CHARS = 160
 
-_COMPILER_ERROR = re.compile(r"^(?:line \d+|\S+:\d+): (error: .*)", re.MULTILINE)
+_COMPILER_ERROR = re.compile(r"^(?:line \d+:|\S+:\d+:|ptxas(?: \S+ line \d+;)?) error *(: .*)", re.MULTILINE)
+# Triton names the place as its exception, and gives the cause under a caret, often as the `repr` of another exception.
+_UNDER_CARET = re.compile(r"^ *\^+\n(?!At line )(?:(\w+)\((['\"])(.*)\2\)$|(\S.*))", re.MULTILINE)
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
-_AFTERTHOUGHT = re.compile(r"(?:\n|(?<=\w\.) (?=[A-Z\d])|; did you mean).*", re.DOTALL)
-_QUOTED = re.compile(r"(?<!\w)(?:(['\"`]).*?\1|\u2018.*?\u2019)")
+_AFTERTHOUGHT = re.compile(r"(?:\n|(?<=\w[.!]) (?=[A-Z\d])|; did you mean).*", re.DOTALL)
+_QUOTED = re.compile(r"(?<!\w)(?:(['\"`]).*?\1|\u2018.*?\u2019|\w+(?= is not defined)|[\w./]+(?=: No such file))")
 _NUMBER = r"(?:0x[\da-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _NUMBERS = re.compile(rf"(?<![\w.]){_NUMBER}(?:, {_NUMBER})*(?:,(?=\)))?(?!\w)")
 
@@ -35,6 +37,11 @@ def suspicion(verdict: Verdict) -> str | None:
 def failure_message(feedback: str) -> str:
     """The sentence that says what went wrong, without the names and numbers in which like failures differ."""
     # A compiler's first error causes its others, and Python gives the cause last.
-    lines = [*_COMPILER_ERROR.findall(feedback), *reversed(_EXCEPTION.findall(feedback)), feedback.strip()]
+    lines = [
+        *(f"error{text}" for text in _COMPILER_ERROR.findall(feedback)),
+        *(plain or f"{kind}: {text}" for kind, _, text, plain in reversed(_UNDER_CARET.findall(feedback))),
+        *reversed(_EXCEPTION.findall(feedback)),
+        feedback.strip(),
+    ]
     message = _NUMBERS.sub("N", _QUOTED.sub("'…'", _AFTERTHOUGHT.sub("", lines[0])))
     return message if len(message) <= _REASON_CHARS else message[:_REASON_CHARS] + "…"

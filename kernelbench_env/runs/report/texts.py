@@ -13,8 +13,6 @@ from kernelbench_env.submission import extract_code
 MOST_SAMPLES = 60_000
 _ALL_PROSE_CHARS = 30_000_000
 _PROSE_CHARS = 500
-_CODE_CHARS = 100_000
-_CODE_LINES = 3000  # a diff takes the square of this
 _CHUNK_CHARS = 150_000
 
 
@@ -62,18 +60,13 @@ class Texts:
         return {
             **verdict.model_dump(include={"kernel_ms", "reference_ms", "limit_ms", "uncertainty"}),
             **verdict.model_dump(include={"own_share", "device_speedup"}),
-            **sample.model_dump(include={"rollout", "episode", "cut_off"}),
-            "code": _start_of(code),
+            **sample.model_dump(include={"rollout", "episode", "cut_off", "file"}),
+            "code": code,
             "text": "" if sample.text.strip() == code.strip() else _ends_of(prose, self._prose_chars),
             "hotspots": [(hotspot.name, hotspot.share) for hotspot in verdict.hotspots],
             "left_to_torch": [(hotspot.name, hotspot.share) for hotspot in verdict.left_to_torch],
             "stages": list(verdict.stage_seconds.items()),
         }
-
-
-def _start_of(code: str) -> str:
-    start = "\n".join(code[:_CODE_CHARS].split("\n")[:_CODE_LINES])
-    return code if start == code else f"{start}\n# [{len(code) - len(start):,} more characters are in samples.jsonl]"
 
 
 def _ends_of(text: str, chars: int) -> str:

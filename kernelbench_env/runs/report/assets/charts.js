@@ -1,4 +1,4 @@
-// Line charts, histograms and bar lists. A series is {color, dashed, points: [{x, y, tip}]}.
+// Line charts, histograms and bar lists. A series is {color, dashed, band, points: [{x, y, tip}]}.
 
 const PLOT = { left: 42, right: 372, top: 8, bottom: 170, width: 380, height: 206 };
 
@@ -16,7 +16,7 @@ const wholePercent = (value) => `${Number((100 * value).toFixed(1))}%`;
 
 function axes(series, { xLabel, xTicks, xFormat = compact, yFormat = compact, mark }) {
   const points = series.flatMap((one) => one.points);
-  const ys = points.map((point) => point.y);
+  const ys = [...points.map((point) => point.y), ...series.flatMap((one) => one.band ?? []).flatMap((at) => at.slice(1))];
   const yTicks = roundTicks(Math.min(0, ...ys), Math.max(0, ...ys));
   const xs = points.map((point) => point.x);
   xTicks ??= roundTicks(Math.min(...xs), Math.max(...xs), true).filter((tick, i) => i < 2 || tick <= Math.max(...xs));
@@ -37,39 +37,25 @@ function axes(series, { xLabel, xTicks, xFormat = compact, yFormat = compact, ma
   return { root, x, y };
 }
 
-const LEAST_FOR_TREND = 8;
-const TREND_REACH = 1 / 12; // of the chart's width
-
-// At each point, the value of a straight line that is fitted to the points near it. A moving mean would bend at the ends.
-function trend(points) {
-  const reach = TREND_REACH * (points.at(-1).x - points[0].x);
-  const ys = points.map((point) => point.y);
-  return points.map(({ x }) => {
-    const weights = points.map((point) => Math.exp(-0.5 * ((point.x - x) / reach) ** 2));
-    const mean = (of) => sum(points.map((point, at) => weights[at] * of(point.x - x, point.y))) / sum(weights);
-    const [dx, y] = [mean((dx) => dx), mean((_, y) => y)];
-    const slope = mean((px, py) => (px - dx) * (py - y)) / mean((px) => (px - dx) ** 2) || 0;
-    return { x, y: Math.max(Math.min(...ys), Math.min(Math.max(...ys), y - slope * dx)) };
-  });
-}
-
-// With `noisy`, the line is the points' trend, and they lie faintly around it.
+// A series may have a `band` of [x, low, value, high]. With `noisy`, that is its line, and the points lie faintly around it.
 function lineChart(series, options) {
   series = series.map((one) => ({ ...one, points: one.points.filter((point) => point.y != null) }));
   if (!series.some((one) => one.points.length)) return empty(options.lacking ?? "No scored samples.");
   const { root, x, y } = axes(series, options);
-  for (const { color, points, dashed } of series.filter((one) => one.points.length)) {
-    const smooth = options.noisy && points.length >= LEAST_FOR_TREND;
-    const path = (smooth ? trend(points) : points).map((point) => `${x(point.x)},${y(point.y)}`).join(" ");
-    const floor = `${x(points.at(-1).x)},${y(0)} ${x(points[0].x)},${y(0)}`;
-    const look = smooth ? { r: 1.7, opacity: 0.35 } : { r: points.length > 20 ? 0.9 : 2.8 };
+  const path = (pairs) => pairs.map((pair) => `${x(pair[0])},${y(pair[1])}`).join(" ");
+  const area = (pairs, opacity) => svg("polygon", { points: path(pairs), fill: "currentColor", opacity, "pointer-events": "none" });
+  for (const { color, points, dashed, band } of series.filter((one) => one.points.length)) {
+    const line = options.noisy ? band.map((at) => [at[0], at[2]]) : points.map((point) => [point.x, point.y]);
+    const look = options.noisy && line.length ? { r: 1.7, opacity: 0.35 } : { r: points.length > 20 ? 0.9 : 2.8 };
     const dot = (point) => svg("circle", { class: "point", cx: x(point.x), cy: y(point.y), ...look }, svg("title", {}, point.tip));
     root.append(
       svg(
         "g",
         { style: tint(color) },
-        !options.noisy && svg("polygon", { points: `${path} ${floor}`, fill: "currentColor", opacity: 0.07, "pointer-events": "none" }),
-        svg("polyline", { class: dashed ? "line dashed" : "line", points: path }),
+        band
+          ? area([...band.map((at) => [at[0], at[1]]), ...band.map((at) => [at[0], at[3]]).reverse()], 0.14)
+          : area([...line, [points.at(-1).x, 0], [points[0].x, 0]], 0.07),
+        svg("polyline", { class: dashed ? "line dashed" : "line", points: path(line) }),
         points.map(dot),
       ),
     );
@@ -103,7 +89,7 @@ function barList(rows) {
 }
 
 function statusMix(statuses) {
-  const parts = Object.entries(statuses);
+  const parts = Object.entries(statuses).sort();
   const title = parts.map(([status, n]) => `${n} ${status}`).join(", ");
   return el("div", { class: "mix", title }, parts.map(([status, n]) => el("i", { style: `${tint(status)}; flex: ${n}` })));
 }

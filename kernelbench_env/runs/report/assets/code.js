@@ -68,10 +68,13 @@ function edits(before, after) {
 }
 
 const CONTEXT_LINES = 3;
+const MOST_LINE_PAIRS = 25e6; // of two bytes each
 
 function diffBlock(before, after) {
   if (before === after) return empty("The code is unchanged.");
-  const steps = edits(before.split("\n"), after.split("\n"));
+  const versions = [before, after].map((code) => code.split("\n"));
+  if (versions[0].length * versions[1].length > MOST_LINE_PAIRS) return empty("The code is too long to compare here.");
+  const steps = edits(...versions);
   const [oldLines, newLines] = [before, after].map(highlightedLines);
   const near = steps.map((_, at) => steps.slice(Math.max(0, at - CONTEXT_LINES), at + CONTEXT_LINES + 1).some((step) => step.kind));
   const lines = steps.map(({ kind, old, index }, at) => {

@@ -5,7 +5,7 @@ function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-const runs = await unpack("index");
+const { runs, comparisons } = await unpack("index");
 const comparing = runs.length > 1;
 const runName = (run) => (comparing ? `${run.letter}: ${run.name}` : run.name);
 
@@ -15,7 +15,7 @@ runs.forEach((run, index) => {
   run.samples = run.columns.chunk.map((_, at) => {
     const sample = { run, number: at + 1 };
     for (const name in run.columns) sample[name] = run.columns[name][at];
-    sample.message = run.failures[sample.failure]?.[1];
+    if (sample.failure != null) sample.message = run.failures[sample.failure][1] || "No feedback";
     return sample;
   });
 });
@@ -23,6 +23,8 @@ runs.forEach((run, index) => {
 const phases = ["train", "eval"].filter((phase) => runs.some((run) => run.summaries[phase].figures.samples));
 const phase = () => (phases.includes(route().phase) ? route().phase : "all");
 const summary = (run) => run.summaries[phase()];
+const scoredIn = (run) => summary(run).figures.samples - summary(run).figures.unscored;
+const comparison = () => comparisons[phase() === "train" ? "train" : "eval"];
 const allSamples = runs.flatMap((run) => run.samples);
 // Own speed is not measured under KernelBench's protocol, nor was it by the first release.
 const hasOwn = allSamples.some((sample) => sample.own_speedup != null);

@@ -17,6 +17,8 @@ const orDash = (format) => (value) => (value == null ? "–" : format(value));
 const count = orDash((value) => value.toLocaleString("en-US"));
 const percent = orDash((value) => `${(100 * value).toFixed(1)}%`);
 const decimal = orDash((value) => value.toFixed(3));
+const inPoints = (share) => (100 * share).toFixed(1);
+const signed = (format) => orDash((value) => `${value > 0 ? "+" : value < 0 ? "−" : ""}${format(Math.abs(value))}`);
 const times = orDash((value) => `${value < 0.1 ? value.toPrecision(2) : value.toFixed(2)}×`);
 const milliseconds = orDash((value) => `${Number(value.toPrecision(3))} ms`);
 const seconds = orDash((value) => `${Number(value.toPrecision(3))} s`);
@@ -32,7 +34,15 @@ const tile = (label, ...body) => el("div", { class: "card tile" }, el("small", {
 const pageTitle = (title, intro) => el("div", {}, el("h1", {}, title), el("div", { class: "muted" }, intro));
 const folded = (title, text) => el("details", { class: "card" }, el("summary", {}, title), el("pre", {}, text));
 
+// Drawing anew would drop the keyboard's place. It returns to the control of the same `data-key`, or to one beside it.
+function keepingFocus(redraw) {
+  const key = document.activeElement?.dataset.key;
+  redraw();
+  const control = key && document.querySelector(`[data-key="${key}"]`);
+  if (control) (control.disabled ? control.parentElement.querySelector(":enabled") : control)?.focus({ preventScroll: true });
+}
+
 function choice(label, options, chosen, choose) {
   const items = options.map(([value, text]) => el("option", { value, selected: value === chosen }, text));
-  return el("select", { "aria-label": label, onchange: (event) => choose(event.target.value) }, items);
+  return el("select", { "aria-label": label, "data-key": label, onchange: (event) => choose(event.target.value) }, items);
 }

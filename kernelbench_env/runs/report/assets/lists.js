@@ -15,13 +15,13 @@ function problemsPage() {
     const [a, b] = runs.map((run) => value(run, "correctness")(id));
     return a == null || b == null ? null : b - a;
   };
-  const signed = orDash((x) => el("span", { style: x !== 0 && tint(x > 0 ? "correct" : "cheated") }, `${x > 0 ? "+" : ""}${(100 * x).toFixed(1)}`));
+  const gain = orDash((x) => el("span", { style: x !== 0 && tint(x > 0 ? "correct" : "cheated") }, signed(inPoints)(x)));
   const columns = [
-    { name: "Problem", text: true, value: (id) => id },
+    { name: "Problem", text: true, wrap: true, value: (id) => id },
     { name: "Name", text: true, wrap: true, value: (id) => problemOf(id)?.name, show: (name, id) => [name, runs.map(reason(id))] },
     ...perRun("Samples", "samples", count),
     ...perRun("Correct", "correctness", percent),
-    ...(comparing ? [{ name: "B − A, points", value: change, show: signed }] : perRun("fast_1", "fast_1", percent)),
+    ...(comparing ? [{ name: "B − A, points", value: change, show: gain }] : perRun("fast_1", "fast_1", percent)),
     ...perRun("Mean reward", "mean_reward", decimal),
     ...perRun("Best speedup", "best_speedup", times),
     ...(hasOwn ? perRun("Best own speedup", "best_own_speedup", times) : []),
@@ -32,9 +32,12 @@ function problemsPage() {
   }
   const draw = (state) => {
     const found = search(state.find);
-    return table(columns, ids.filter((id) => found(`${id} ${problemOf(id)?.name ?? ""}`, id)), (id) => problemOf(id) && link("problem", { id }));
+    const text = (id) => [id, problemOf(id)?.name, ...leftOut.map((one) => one.has(id) && `Left out: ${one.get(id)}`)].filter(Boolean).join(" ");
+    return table(columns, ids.filter((id) => found(text(id), id)), (id) => problemOf(id) && link("problem", { id }));
   };
-  return [el("h1", {}, "Problems"), filtered((tell) => searchBox("Find a problem", tell("find")), draw)];
+  const key = (status) => el("span", {}, el("span", { class: "dot", style: tint(status) }), status);
+  const legend = !comparing && el("div", { class: "row end legend" }, Object.keys(summary(runs[0]).statuses).sort().map(key));
+  return [el("h1", {}, "Problems"), filtered((tell) => [searchBox("Find a problem", tell("find")), legend], draw)];
 }
 
 // The samples that did not come out correct, by status and message, commonest first.
@@ -47,16 +50,19 @@ function failuresOf(samples) {
     groups.get(key).counts[run.index]++;
     groups.get(key).problems.add(problem);
   }
-  return [...groups.values()].sort((a, b) => sum(b.counts) - sum(a.counts));
+  const weight = (group) => sum(runs.map((run) => group.counts[run.index] / (scoredIn(run) || 1)));
+  return [...groups.values()].sort((a, b) => weight(b) - weight(a));
 }
 
 const failureLink = ({ status, message }, find) => link("samples", { status, message, find });
 
 function failuresPage() {
+  const share = (run) => (group) => (group.status === "unscored" || !scoredIn(run) ? null : group.counts[run.index] / scoredIn(run));
   const columns = [
-    { name: "Message", text: true, wrap: true, value: (group) => group.message || "No feedback" },
+    { name: "Message", text: true, wrap: true, value: (group) => group.message },
     { name: "Status", text: true, value: (group) => group.status, show: pill },
     ...runs.map((run) => ({ name: lettered("Samples", run), value: (group) => group.counts[run.index], show: count })),
+    ...runs.map((run) => ({ name: lettered("Share", run), value: share(run), show: percent })),
     { name: "Problems", value: (group) => group.problems.size, show: count },
   ];
   const draw = ({ find }) => table(columns, failuresOf(listed("samples", { find })), (group) => failureLink(group, find));
@@ -69,9 +75,9 @@ function settingsPage() {
   const differs = (key) => all.some((one) => one[key] !== all[0][key]);
   const keys = [...new Set(all.flatMap(Object.keys))].sort((a, b) => differs(b) - differs(a));
   const columns = [
-    { name: "Setting", text: true, value: (key) => key, show: (key) => (differs(key) ? el("b", {}, key) : key) },
+    { name: "Setting", text: true, value: (key) => key, show: (key) => (differs(key) ? el("b", { class: "differs" }, key) : el("span", { class: "plain" }, key)) },
     ...runs.map((run) => ({ name: lettered("Value", run), text: true, wrap: true, value: (key) => run.settings[key] })),
   ];
-  const draw = (state) => table(columns, keys.filter(search(state.find)));
+  const draw = (state) => table(columns, keys.filter((key) => search(state.find)([key, ...all.map((one) => one[key])].join(" "))));
   return [el("h1", {}, comparing ? "Settings, differences first" : "Settings"), filtered((tell) => searchBox("Find a setting", tell("find")), draw)];
 }

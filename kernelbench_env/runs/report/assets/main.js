@@ -34,8 +34,10 @@ async function draw() {
   const view = PAGES.has(state.view) ? state.view : "overview";
   const content = await PAGES.get(view)(state);
   if (asked !== location.hash) return;
-  drawHeader(view);
-  replace("view", content);
+  keepingFocus(() => {
+    drawHeader(view);
+    replace("view", content);
+  });
   scrollTo(0, history.state?.scrolled ?? 0);
   if (!history.state) document.querySelector("tr[aria-current]")?.scrollIntoView({ block: "center" });
 }

@@ -11,6 +11,7 @@ function runTitle(run) {
 
 function notes() {
   const texts = runs.flatMap((run) => run.notes.map((note) => (comparing ? `${run.letter}: ${note}` : note)));
+  texts.push(...(comparison()?.warnings ?? []));
   return texts.length > 0 && el("div", { class: "card note" }, texts.map((text) => el("div", {}, text)));
 }
 
@@ -40,16 +41,47 @@ function headline() {
 
 function timeSeries(key, format) {
   const point = (bin) => ({ x: bin.end, y: bin[key], tip: `${format(bin[key])} up to sample ${count(bin.end)}, step ${bin.step}` });
-  return seriesOf((one) => one.timeline.map(point));
+  return runs.map(({ color, timeline }) => ({ color, points: timeline.points.map(point), band: timeline.trends[key] }));
 }
 
-const overTime = (series, options) => lineChart(series, { xLabel: "samples scored", noisy: true, ...options });
+const overTime = (series, options) => lineChart(series, { xLabel: "training samples", noisy: true, ...options });
 
 function speedupOverTime() {
   const own = timeSeries("geomean_own_speedup", (value) => `own ${times(value)}`);
   const series = [...timeSeries("geomean_speedup", times), ...own.map((one) => ({ ...one, dashed: true, color: comparing ? one.color : "run1" }))];
   const hint = hasOwn ? "Dashed: own speedup. A gap is speed owed to torch." : "Geometric mean of correct samples";
   return card("Speedup over time", hint, overTime(series, { yFormat: (value) => `${compact(value)}×`, lacking: "No correct samples." }));
+}
+
+// Training and held-out problems differ, so they never share a line.
+function trainingCharts() {
+  if (phase() === "eval" || !runs.some((run) => run.timeline.points.length)) return null;
+  const hint = "Training samples, their trend, and two standard errors";
+  return [
+    card("Reward over time", hint, overTime(timeSeries("mean_reward", decimal))),
+    card("Correctness over time", hint, overTime(timeSeries("correctness", percent), { yFormat: wholePercent })),
+    speedupOverTime(),
+  ];
+}
+
+function heldOutCharts() {
+  if (phase() === "train" || !runs.some((run) => new Set(run.evaluations.map((one) => one.step)).size > 1)) return null;
+  const chart = (title, key, format, yFormat) => {
+    const series = runs.map(({ color, evaluations }) => {
+      const passes = evaluations.map((one) => ({ step: one.step, value: one[key], ...one.metrics[key] }));
+      return {
+        color,
+        points: passes.map(({ step, value }) => ({ x: step, y: value, tip: `${format(value)} at step ${step}` })),
+        band: passes.filter((one) => one.low != null).map((one) => [one.step, one.low, one.value, one.high]),
+      };
+    });
+    return card(title, "Each evaluation, with its 95% interval", lineChart(series, { xLabel: "trainer step", yFormat }));
+  };
+  return [
+    chart("Held-out reward", "mean_reward", decimal, compact),
+    chart("Held-out correctness", "correctness", percent, wholePercent),
+    chart("Held-out fast_1", "fast_1", percent, wholePercent),
+  ];
 }
 
 function fastCurve() {
@@ -88,11 +120,14 @@ function shareBar(n, total, run) {
   return { value: n / total, color: run.color, text: comparing ? percent(n / total) : `${count(n)} · ${percent(n / total)}` };
 }
 
+// Runs of different lengths can be compared only by shares. Unscored samples have none.
+function statusBar(n, run, status) {
+  const share = shareBar(n, scoredIn(run) || n || 1, run);
+  return { ...share, color: comparing ? run.color : status, text: status === "unscored" ? count(n) : share.text };
+}
+
 function statusBars() {
-  const bar = (n, total, run, status) => {
-    const share = shareBar(n, total - summary(run).figures.unscored || total || 1, run);
-    return { ...share, color: comparing ? run.color : status, text: status === "unscored" ? count(n) : share.text };
-  };
+  const bar = (n, _, run, status) => statusBar(n, run, status);
   return breakdown((run) => summary(run).statuses, bar, (status) => el("a", { href: link("samples", { status }) }, status));
 }
 
@@ -101,22 +136,40 @@ const COMMONEST = 5;
 function commonestFailures() {
   const rows = failuresOf(chosenSamples()).slice(0, COMMONEST).map((group) => ({
     label: el("a", { href: failureLink(group) }, pill(group.status), " ", group.message),
-    bars: runs.map((run) => ({ value: group.counts[run.index], color: comparing ? run.color : group.status, text: count(group.counts[run.index]) })),
+    bars: runs.map((run) => statusBar(group.counts[run.index], run, group.status)),
   }));
-  return rows.length > 0 && card("Commonest failures", el("a", { href: link("failures") }, "See them all"), barList(rows));
+  return rows.length > 0 && card("Commonest failures", ["Shares of the scored samples. ", el("a", { href: link("failures") }, "See them all")], barList(rows));
 }
 
 function furtherCharts() {
   const turn = (one) => ({ x: one.turn, y: one.correctness, tip: `${percent(one.correctness)} correct, reward ${decimal(one.mean_reward)}` });
-  const pass = (one) => ({ x: one.step, y: one.correctness, tip: `${percent(one.correctness)} correct at step ${one.step}` });
   return [
     runs.some((run) => summary(run).turns.length > 1) &&
       card("Correctness by turn", "Whether feedback helps", lineChart(seriesOf((one) => one.turns.map(turn)), { xLabel: "turn", yFormat: wholePercent })),
-    runs.some((run) => run.evaluations.length > 1) &&
-      card("Held-out correctness", "One point per evaluation", lineChart(seriesOf((_, run) => run.evaluations.map(pass)), { xLabel: "trainer step", yFormat: wholePercent })),
     phase() !== "eval" && runs.some((run) => Object.keys(run.groups).some((fate) => fate !== "kept")) &&
       card("Training groups", "Kept, or why they were dropped", breakdown((run) => run.groups, shareBar)),
   ];
+}
+
+const formatOf = (metric) => (metric.endsWith("speedup") ? times : metric === "mean_reward" ? decimal : percent);
+
+// What the `compare` command prints.
+function pairedDifferences() {
+  if (!comparison()?.problems) return null;
+  const { problems, differences, of } = comparison();
+  const change = (row) => signed(formatOf(row.figure) === percent ? inPoints : decimal);
+  const field = (name, key, show) => ({ name, value: (row) => row[key], show });
+  const difference = (value, row) => el(row.p_value <= 0.05 ? "b" : "span", {}, change(row)(value));
+  const columns = [
+    { name: "Figure", text: true, value: (row) => row.figure },
+    field("Problems", "problems", count),
+    ...["a", "b"].map((key) => field(key.toUpperCase(), key, (value, row) => formatOf(row.figure)(value))),
+    field("B − A", "difference", difference),
+    field("95% interval", "low", (low, row) => (low == null ? "–" : [low, row.high].map(change(row)).join(" to "))),
+    field("p", "p_value", (p) => (p < 0.001 ? "<0.001" : decimal(p))),
+  ];
+  const hint = `A by ${of[0]}, and B by ${of[1]}, paired over ${counted(problems, "shared problem")}. Shares differ in points. Bold: p is 0.05 or less.`;
+  return card("Differences", hint, table(columns, differences));
 }
 
 function latestEvaluation() {
@@ -126,7 +179,7 @@ function latestEvaluation() {
     name,
     value: (metric) => estimates[metric]?.value,
     show: (value, metric) => {
-      const format = metric.endsWith("speedup") ? times : metric === "mean_reward" ? decimal : percent;
+      const format = formatOf(metric);
       const { low, high } = estimates[metric] ?? {};
       return [format(value), low != null && el("div", { class: "interval" }, `${format(low)} to ${format(high)}`)];
     },
@@ -143,9 +196,8 @@ function latestEvaluation() {
 function overviewPage() {
   const stageBar = (value, _, run) => ({ value, color: run.color, text: seconds(value) });
   const charts = [
-    card("Reward over time", "Means of consecutive samples, and their trend", overTime(timeSeries("mean_reward", decimal))),
-    card("Correctness over time", "Shares of consecutive samples, and their trend", overTime(timeSeries("correctness", percent), { yFormat: wholePercent })),
-    speedupOverTime(),
+    trainingCharts(),
+    heldOutCharts(),
     card("Statuses", "Shares of the scored samples. Select one to list them.", statusBars()),
     card("fast_p", "Share that is correct with a speedup above p", fastCurve()),
     card("Speedups", "Share of correct samples, on a log scale", speedupHistogram()),
@@ -153,5 +205,5 @@ function overviewPage() {
     furtherCharts(),
   ];
   const titles = el("div", { class: "row", style: "column-gap: 48px" }, runs.map(runTitle));
-  return [titles, notes(), headline(), el("div", { class: "cards" }, charts), commonestFailures(), latestEvaluation()];
+  return [titles, notes(), headline(), pairedDifferences(), el("div", { class: "cards" }, charts), commonestFailures(), latestEvaluation()];
 }

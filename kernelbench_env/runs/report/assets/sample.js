@@ -1,11 +1,12 @@
 // One sample: its verdict, feedback and code, among the other turns of its episode.
 
+// It keeps the place of the sample that was opened from the list, while the reader looks at its other turns.
 function stepper(sample, list, state) {
   const samples = inOrder(sampleColumns(list), listed(list, state), state);
   const at = samples.indexOf(sample);
   const back = link(list, { ...listState(state), page: at >= PAGE_ROWS ? Math.floor(at / PAGE_ROWS) : null, at: placeOf(sample) });
   const step = (text, to) =>
-    el("button", { class: "button", disabled: at < 0 || !to, onclick: () => (location.hash = sampleLink(to, list)) }, text);
+    el("button", { class: "button", "data-key": text, disabled: at < 0 || !to, onclick: () => (location.hash = sampleLink(to, list)) }, text);
   return el(
     "div",
     { class: "row" },
@@ -16,7 +17,7 @@ function stepper(sample, list, state) {
   );
 }
 
-function codeCard(sample, code) {
+function codeCard(sample, { code, file }) {
   const block = codeBlock(code);
   const copy = ({ target }) => {
     // The newer navigator.clipboard is missing where the page comes over plain HTTP, as it often does from a cluster.
@@ -28,13 +29,13 @@ function codeCard(sample, code) {
   };
   const name = `${sample.run.name}_${sample.problem}_sample_${sample.number}`.replace(/\W+/g, "_");
   const href = `data:text/x-python;charset=utf-8,${encodeURIComponent(`${code}\n`)}`;
-  const actions = [el("button", { class: "button end", onclick: copy }, "Copy"), el("a", { class: "button", href, download: `${name}.py` }, "Download")];
+  const actions = [el("button", { class: "button end", onclick: copy }, "Copy"), el("a", { class: "button", href, download: file ?? `${name}.py` }, "Download")];
   return card(null, null, el("div", { class: "row" }, el("h2", {}, "Code"), actions), block);
 }
 
-function turnLinks(turns, current, list) {
+function turnLinks(turns, current, list, opened) {
   const button = (one) =>
-    el("a", { class: "button", href: sampleLink(one, list), "aria-current": one === current && "page" },
+    el("a", { class: "button", href: sampleLink(one, list, one === opened ? null : opened.number), "data-key": `turn-${one.turn}`, "aria-current": one === current && "page" },
       `Turn ${one.turn} `, pill(one.status), one.speedup != null && ` ${times(one.speedup)}`);
   return turns.length > 1 && el("div", { class: "row" }, turns.map(button));
 }
@@ -66,7 +67,7 @@ async function sampleBody(sample, detail, previous) {
   return [
     sample.feedback && card("Feedback", null, el("pre", {}, sample.feedback)),
     earlier?.code && detail.code && card(`Changes since turn ${previous.turn}`, null, diffBlock(earlier.code, detail.code)),
-    detail.code ? codeCard(sample, detail.code) : card("Completion", "It holds no submission.", el("pre", {}, detail.text)),
+    detail.code ? codeCard(sample, detail) : card("Completion", "It holds no submission.", el("pre", {}, detail.text)),
     detail.code && detail.text && folded("The rest of the completion", detail.text),
     el("div", { class: "cards" }, costs),
   ];
@@ -77,14 +78,16 @@ async function samplePage(state) {
   const list = LISTS.has(state.list) ? state.list : "samples";
   if (!sample) return empty("There is no such sample in this report.");
   const turns = sample.run.samples.filter((one) => one.episode === sample.episode).sort((a, b) => a.turn - b.turn);
+  const opened = turns.find((one) => one.number === Number(state.from)) ?? sample;
   const detail = await details(sample);
   const origin = `${sample.phase} · step ${sample.step} · turn ${sample.turn}`;
-  const title = el("h1", {}, comparing && [dot(sample.run), runName(sample.run), " · "], el("a", { href: link("problem", { id: sample.problem }) }, sample.problem), ` #${sample.number}`);
+  const title = el("h1", {}, comparing && [dot(sample.run), runName(sample.run), " · "], el("a", { href: link("problem", { id: sample.problem }) }, sample.problem),
+    " ", el("span", { class: "muted" }, problemName(sample)), ` #${sample.number}`);
   return [
-    stepper(sample, list, state),
-    el("div", { class: "row" }, title, pill(sample.status), el("span", { class: "muted end" }, origin, detail && ` · rollout ${detail.rollout}, episode ${detail.episode}`)),
+    stepper(opened, list, state),
+    el("div", { class: "row" }, title, pill(sample.status), el("span", { class: "muted end" }, origin, detail && ` · rollout ${detail.rollout}, episode ${detail.episode}`, detail?.file && ` · ${detail.file}`)),
     sample.suspicion && el("div", { class: "card note" }, `Suspicious: ${sample.suspicion}`),
-    turnLinks(turns, sample, list),
+    turnLinks(turns, sample, list, opened),
     sampleFigures(sample, detail),
     detail
       ? await sampleBody(sample, detail, turns[turns.indexOf(sample) - 1])

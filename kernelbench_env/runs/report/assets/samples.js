@@ -1,6 +1,6 @@
 // The lists of samples. A sample's address names the list that it was opened from, so its page can step along it.
 
-const FIND_SAMPLES = "Find a problem or feedback";
+const FIND_SAMPLES = "Find a problem, text or #sample";
 const LISTS = new Map([
   ["samples", { title: () => "Samples", holds: () => true }],
   ["suspicious", { title: () => "Suspicious", holds: (sample) => sample.suspicion }],
@@ -8,9 +8,10 @@ const LISTS = new Map([
 ]);
 
 const listState = ({ id, find, status, message, only, sort, order }) => ({ id, find, status, message, only, sort, order });
-const sampleLink = (sample, list) => link("sample", { run: sample.run.index, number: sample.number, list, ...listState(route()) });
+const sampleLink = (sample, list, from) => link("sample", { run: sample.run.index, number: sample.number, list, from, ...listState(route()) });
 const placeOf = (sample) => `${sample.run.letter}${sample.number}`;
 const problemName = (sample) => sample.run.problems.get(sample.problem).name;
+const textOf = (sample) => [sample.problem, problemName(sample), sample.status, sample.feedback, sample.message, sample.suspicion].join(" ");
 
 function listed(list, state) {
   const found = search(state.find);
@@ -20,7 +21,7 @@ function listed(list, state) {
       (!state.status || sample.status === state.status) &&
       (!state.message || sample.message === state.message) &&
       (!state.only || !comparing || sample.run.letter === state.only) &&
-      (!state.find || found(`${sample.problem} ${problemName(sample)} ${sample.feedback}`, sample.problem)),
+      (!state.find || found(textOf(sample), sample.problem, sample.number)),
   );
 }
 

@@ -31,7 +31,7 @@ function table(columns, rows, target, isCurrent) {
 
   function turnTo(page) {
     remember({ page: page || null, at: null });
-    draw(page);
+    keepingFocus(() => draw(page));
     if (root.getBoundingClientRect().top < 0) scrollTo(0, 0);
   }
 
@@ -56,7 +56,7 @@ function table(columns, rows, target, isCurrent) {
     const start = page * PAGE_ROWS;
     const shown = ordered.slice(start, start + PAGE_ROWS);
     const button = (text, to) =>
-      el("button", { class: "button", disabled: to < 0 || to > lastPage || to === page, onclick: () => turnTo(to) }, text);
+      el("button", { class: "button", "data-key": text, disabled: to < 0 || to > lastPage || to === page, onclick: () => turnTo(to) }, text);
     const range = `${count(start + 1)}–${count(start + shown.length)} of ${count(rows.length)}`;
     const buttons = [button("First", 0), button("Previous", page - 1), button("Next", page + 1), button("Last", lastPage)];
     const grid = el("table", {}, el("thead", {}, el("tr", {}, columns.map(heading))), el("tbody", {}, shown.map(line)));
@@ -83,11 +83,14 @@ function filtered(controls, makeTable) {
 const searchBox = (placeholder, tell) =>
   el("input", { type: "search", placeholder, "aria-label": placeholder, value: route().find, oninput: (event) => tell(event.target.value) });
 
-// A test of (text, problem id). A word that is an id means that problem, so that 1/1 does not find 1/12.
+// A test of (text, problem id, sample number), which needs every word, in any order. A word that is an id means that
+// problem, so that 1/1 does not find 1/12, and #7 means that sample.
 function search(query = "") {
-  const terms = query.trim().split(/\s+/);
-  const ids = terms.filter((term) => /^\d+\/\d+$/.test(term) || (term.includes("/") && problemOf(term)));
-  const phrase = terms.filter((term) => !ids.includes(term)).join(" ");
-  const pattern = new RegExp(phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/[_ ]+/g, "[_\\s]+"), "i");
-  return (text, id) => (!ids.length || ids.includes(id)) && pattern.test(text);
+  const tests = query.trim().split(/\s+/).map((term) => {
+    if (/^#\d+$/.test(term)) return (text, id, number) => number === Number(term.slice(1));
+    if (/^\d+\/\d+$/.test(term) || (term.includes("/") && problemOf(term))) return (text, id) => id === term;
+    const pattern = new RegExp(term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/_+/g, "[_\\s]+"), "i");
+    return (text) => pattern.test(text);
+  });
+  return (...row) => tests.every((test) => test(...row));
 }
