@@ -183,7 +183,7 @@ def paid_speedup(verdict: Verdict, settings: RewardSettings) -> float | None:
 
 
 def _default(verdict: Verdict, settings: RewardSettings) -> float:
-    return _ladder(verdict, settings, _curve(paid_speedup(verdict, settings) or 0), _credit(verdict))
+    return _ladder(verdict, settings, _curve(paid_speedup(verdict, settings) or 0), credit_of(verdict))
 
 
 def _speedup(verdict: Verdict, settings: RewardSettings) -> float:
@@ -192,7 +192,7 @@ def _speedup(verdict: Verdict, settings: RewardSettings) -> float:
 
 def _roofline(verdict: Verdict, settings: RewardSettings) -> float:
     paid_ms = (verdict.kernel_ms or 1) * (verdict.speedup or 1) / (paid_speedup(verdict, settings) or 1)
-    return _ladder(verdict, settings, min(1, (verdict.limit_ms or 0) / paid_ms), _credit(verdict))
+    return _ladder(verdict, settings, min(1, (verdict.limit_ms or 0) / paid_ms), credit_of(verdict))
 
 
 def _curve(speedup: float) -> float:
@@ -200,7 +200,7 @@ def _curve(speedup: float) -> float:
     return speedup / (1 + speedup)
 
 
-def _credit(verdict: Verdict) -> float:
+def credit_of(verdict: Verdict) -> float:
     """How much of the pay is due. It covers correctness too: a sure 0.3 would beat an attempt that usually fails."""
     if verdict.protocol != "strict":
         return 1.0

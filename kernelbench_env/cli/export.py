@@ -2,7 +2,7 @@
 
 import logging
 import math
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kernelbench_env.cli.signals import stop_at_once_on_signals
@@ -20,8 +20,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--format", action="append", type=str.lower, choices=FORMATS, help="repeatable; default: all")
     parser.add_argument("--out", metavar="FOLDER", type=Path, help="default: export in RUN_DIR")
     parser.add_argument("--min-speedup", metavar="X", type=float, default=0.0, help="teach only faster kernels")
-    parser.add_argument("--min", dest="min_speedup", type=float, default=0.0, help=SUPPRESS)  # once an abbreviation
-    parser.add_argument("--min-own-speedup", metavar="X", type=float, help="the same, by their own kernels' speedup")
+    parser.add_argument(
+        "--min-own-speedup",
+        metavar="X",
+        type=float,
+        help="the same, by their own kernels' speedup; default: those that the default reward pays at least half",
+    )
     parser.add_argument("--held-out", action="store_true", help="put evaluation samples in the datasets too")
     parser.add_argument("--no-reasoning", action="store_true", help="drop the completions' reasoning")
 
@@ -39,6 +43,8 @@ async def run(args: Namespace, config: Config) -> int:
     good = f"{'' if args.held_out else 'training '}sample is correct with a speedup above {args.min_speedup:g}"
     if args.min_own_speedup is not None:
         good += f" and a measured own speedup above {args.min_own_speedup:g}"
+    else:
+        good += " and earns at least half of the default reward's credit (see --min-own-speedup)"
 
     counts = []
     for name in dict.fromkeys(args.format or FORMATS):

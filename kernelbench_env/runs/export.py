@@ -17,14 +17,18 @@ from typing import Any
 from kernelbench_env.errors import KernelBenchEnvError
 from kernelbench_env.problem import Problem
 from kernelbench_env.resources import replacing, writing
+from kernelbench_env.rewards import credit_of
 from kernelbench_env.runs.problems import problems_of
 from kernelbench_env.runs.records import Message, Outcome, Sample
 from kernelbench_env.runs.standalone import standing_alone
 from kernelbench_env.runs.state import read_records
 from kernelbench_env.sizes import resized
 from kernelbench_env.submission import extract_code, strip_reasoning
+from kernelbench_env.verdict import Verdict
 
 logger = logging.getLogger(__name__)
+
+_LEAST_CREDIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,14 @@ class Criteria:
 
     def teaches(self, sample: Sample) -> bool:
         fast = (sample.verdict.speedup or 0) > self.min_speedup
-        own = self.min_own_speedup is None or (sample.verdict.own_speedup or 0) > self.min_own_speedup
-        return self.covers(sample) and not sample.cut_off and fast and own
+        return self.covers(sample) and not sample.cut_off and fast and self._earns_it(sample.verdict)
+
+    def _earns_it(self, verdict: Verdict) -> bool:
+        """By default, wrappers of torch and hopelessly slow kernels do not: the reward withholds most of their pay."""
+        if self.min_own_speedup is not None:
+            return (verdict.own_speedup or 0) > self.min_own_speedup
+        older_than_own_speed = "own_speedup" not in verdict.model_fields_set
+        return older_than_own_speed or credit_of(verdict) >= _LEAST_CREDIT
 
     def reply(self, text: str) -> list[Message]:
         return [{"role": "assistant", "content": text if self.reasoning else strip_reasoning(text).strip()}]

@@ -5,7 +5,6 @@ Only the sampler is ours: it repeats a wrong answer, and then a good one.
 
 import asyncio
 import importlib.util
-import re
 import time
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.integrations.verl import make_dataset
 from tests.scorers import ray_cluster
 from tests.scorers.test_service_rules import serving
+from tests.support.manual import blocks, commands
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl and TransferQueue")
 
@@ -34,24 +34,44 @@ def ray(monkeypatch):
         ray.shutdown()
 
 
-def recipe(url, folder):
-    """verl's config, with the manual's flags and the manual's file of agent loops."""
+def composed(flags):
     import hydra
 
-    manual = (ROOT / "docs/other-trainers.md").read_text()
-    loops, flags = re.search(r"```yaml\n(.*?)```.*?```sh\n(.*?)```", manual, re.DOTALL).groups()
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        return hydra.compose("ppo_trainer", flags)
+
+
+def manuals_flags():
+    """For the agent loop, and those that replace its last two for a reward function."""
+    [command], [replacement] = commands("other-trainers", "python -m verl."), commands("other-trainers", "reward.")
+    return command[3:], command[3:-2] + replacement
+
+
+@pytest.mark.parametrize("flags", manuals_flags(), ids=["loop", "function"])
+def test_verl_accepts_the_manuals_command(flags):
+    from verl.trainer.ppo.utils import need_critic, need_reference_policy
+    from verl.utils.config import validate_config
+
+    config = composed(flags)
+    validate_config(config, need_reference_policy(config), need_critic(config))
+    data, model = config.data, config.actor_rollout_ref
+    assert model.rollout.n > 1  # or GRPO has no groups
+    assert model.actor.ppo_max_token_len_per_gpu >= data.max_prompt_length + data.max_response_length
+
+
+def recipe(url, folder):
+    """verl's config, with the manual's flags and the manual's file of agent loops."""
+    [loops] = blocks("other-trainers", "_target_")
     (folder / "agents.yaml").write_text(loops.replace("http://127.0.0.1:8400", url).replace("turns: 4", "turns: 2"))
     changes = [
-        *flags.replace("\\", "").replace("agents.yaml", str(folder / "agents.yaml")).split(),
+        *(flag.replace("agents.yaml", str(folder / "agents.yaml")) for flag in manuals_flags()[0]),
         f"actor_rollout_ref.model.path={folder}",
-        "actor_rollout_ref.rollout.name=vllm",
         "actor_rollout_ref.rollout.n=2",
         "actor_rollout_ref.rollout.calculate_log_probs=true",
         "data.max_prompt_length=20000",  # a token is a byte here
         "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
     ]
-    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", changes)
+    return composed(changes)
 
 
 def play(ray, url, folder, tokenizer):

@@ -144,7 +144,7 @@ def test_an_exported_answer_takes_the_grown_sizes_from_its_problem(tmp_path):
     row = load_problem("all", dataset)
     code = "class ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return x.view(rows, width)\n"
     grown = {"problem": row.id, "problem_digest": row.digest, "problem_sizes": {"1:14": 32}}
-    samples = [sample(2.0, text=f"```python\n{code}```", **grown)]
+    samples = [sample(2.0, {"own_speedup": 2, "own_share": 1}, text=f"```python\n{code}```", **grown)]
     run = write_run(tmp_path / "run", samples, {"problems": "all", "dataset": dataset})
     assert cli.main(["export", str(run)]) == 0
     assert "rows, width = (32, 8)" in records(run / "export/sft.jsonl")[0]["completion"][0]["content"]

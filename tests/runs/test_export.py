@@ -10,8 +10,15 @@ from kernelbench_env.problems import load_problem
 from kernelbench_env.runs.records import Outcome
 from kernelbench_env.runs.standalone import standing_alone
 from kernelbench_env.submission import extract_code
+from tests.support import recorded
 from tests.support.commands import records
-from tests.support.recorded import answer, sample, solution, write_run
+from tests.support.recorded import answer, solution, write_run
+
+
+def sample(result, verdict=None, **fields):
+    """A correct one has done all the work, unless `verdict` says otherwise."""
+    whole = {} if isinstance(result, str) else {"own_speedup": result, "own_share": 1}
+    return recorded.sample(result, whole if verdict is None else verdict, **fields)
 
 
 def export(run, *arguments):
@@ -57,18 +64,29 @@ def test_the_selection_can_be_changed(run, tmp_path):
     assert [path.name for path in out.iterdir()] == ["sft.jsonl"]
 
 
-def test_own_speedup_filters_out_wrappers_and_is_a_column_only_where_every_row_has_it(tmp_path):
-    wrapper, whole = {"own_speedup": 1, "own_share": 0.05}, {"own_speedup": 1.5, "own_share": 1}
-    samples = [sample(4.0), sample(3.0, wrapper, episode=1), sample(1.5, whole, episode=2), sample("wrong", episode=3)]
-    run = write_run(tmp_path / "run", samples)
+def test_what_the_reward_would_not_pay_is_taught_only_on_request(tmp_path):
+    wrapper, epilogue = {"own_speedup": 1, "own_share": 0.05}, {"own_speedup": 1.2, "own_share": 0.05}
+    verdicts = [(4.0, {}), (3.0, wrapper), (1.2, epilogue), (0.5, None), (0.01, None), ("wrong", None)]
+    run = write_run(tmp_path / "run", [sample(*verdict, episode=n) for n, verdict in enumerate(verdicts)])
+    for flags, taught in [
+        ("--min-own-speedup 0", [3, 1.2, 0.5, 0.01]),
+        ("--min-own-speedup 1", [1.2]),
+        ("", [1.2, 0.5]),
+    ]:
+        assert export(run, *flags.split()) == 0
+        assert [row["speedup"] for row in records(run / "export/sft.jsonl")] == taught
+    [row, _], [pair] = records(run / "export/sft.jsonl"), records(run / "export/preference.jsonl")
+    assert epilogue.items() <= row.items()
+    assert pair["chosen"] == row["completion"]
+
+
+def test_own_speedup_is_a_column_only_where_every_row_has_it(tmp_path):
+    run = write_run(tmp_path / "run", [sample(4.0, {"protocol": "kernelbench"}), sample(1.5, episode=1)])
     assert export(run) == 0
     assert [(row["speedup"], "own_speedup" in row) for row in records(run / "export/sft.jsonl")] == [
-        (speedup, False) for speedup in (4, 3, 1.5)
+        (4, False),
+        (1.5, False),
     ]
-    assert export(run, "--min-own-speedup", 1) == 0
-    [row], [pair] = records(run / "export/sft.jsonl"), records(run / "export/preference.jsonl")
-    assert whole.items() <= row.items()
-    assert pair["chosen"] == row["completion"]
 
 
 PROBLEM = """import math
@@ -201,8 +219,7 @@ def test_mistakes_are_named(run, tmp_path, capsys):
         ([tmp_path], 2, "not a run folder"),
         ([run, "--min-speedup", "nan"], 2, "--min-speedup"),
         ([run, "--min-own-speedup", -1], 2, "--min-own-speedup"),
-        ([run, "--min-own-speedup", 0, "--format", "sft"], 2, "nothing to export"),
-        ([run, "--min", 99, "--format", "sft"], 2, "nothing to export"),
+        ([run, "--min-own-speedup", 9, "--format", "sft"], 2, "nothing to export"),
         ([run, "--min-speedup", 99, "--format", "sft"], 2, "nothing to export"),
         ([run, "--out", run / "run.json"], 1, "Cannot write"),
     ]:
