@@ -1,5 +1,6 @@
 """Reads the answers that a replay gives: a run's, those in a JSONL file, or a folder of KernelBench's kernel files."""
 
+import hashlib
 import logging
 import os
 import re
@@ -55,6 +56,16 @@ class Saved:
     @property
     def answers(self) -> list[Answer]:
         return [answer for episodes in self.episodes.values() for episode in episodes for answer in episode]
+
+    @property
+    def digest(self) -> str | None:
+        """Of the answers in the order in which they are played, by which a resumed replay finds its place."""
+        if not self.episodes:
+            return None
+        digest = hashlib.sha256()
+        for answer in self.answers:
+            digest.update(ascii((answer.problem, answer.turn, answer.text)).encode())
+        return digest.hexdigest()
 
 
 def read_saved(path: Path, phase: Phase) -> Saved:

@@ -147,7 +147,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
         stack.callback(run.monitor.close)
         for pool in (run.train, run.held_out):
             pool.left_out |= {p.id: saved.left_out[p.id] for p in pool.problems if p.id in saved.left_out}
-        run.folder.begin(device, model, tokenizer.name, held_out)
+        run.folder.begin(device, model, tokenizer.name, held_out, saved.digest)
         logger.info("Recording to %s", run.folder.path)
         if earlier := folder.earlier:
             logger.info("Resuming after %d samples and %d kept groups.", earlier.samples, earlier.tally.kept)

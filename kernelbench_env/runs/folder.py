@@ -79,12 +79,22 @@ class RunFolder:
         if self.earlier:
             require_unchanged(self.earlier.problems, problems, self.path)
 
-    def begin(self, device: DeviceInfo, model: str, tokenizer: str, held_out: Sequence[Problem] = ()) -> None:
+    def begin(
+        self,
+        device: DeviceInfo,
+        model: str,
+        tokenizer: str,
+        held_out: Sequence[Problem] = (),
+        replayed: str | None = None,
+    ) -> None:
+        """`replayed` is the digest of a replay's answers."""
         if not self._lock.is_locked:
             self._claim()
         prompts = _digest(self._config.env.prompts)
         if self.earlier:
             self._require_same_conditions(self.earlier, device, model)
+            if self.earlier.replay_digest not in (None, replayed):
+                raise InputError(f"The answers in env.replay have changed since {self.path} began. {_ELSEWHERE}")
             if self._command == "evaluate":
                 self._require_same_questions(self.earlier, held_out, prompts)
         for name, length in (self.earlier.unfinished if self.earlier else {}).items():
@@ -99,6 +109,7 @@ class RunFolder:
             "model": model,
             "tokenizer": tokenizer,
             "prompts_digest": prompts,
+            "replay_digest": replayed,
             "device": device.model_dump(mode="json"),
         }
         self._replace(self.path / "settings.yaml", yaml.safe_dump(self._config.without_secrets(), sort_keys=False))

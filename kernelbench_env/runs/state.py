@@ -48,6 +48,7 @@ class RunState:
     language: str | None
     """As the scorer settled it, where the setting may be unset."""
     prompts_digest: str | None
+    replay_digest: str | None
     problems: set[tuple[str, str]]
     """The id and digest of each that has samples. A held-out problem may share its id with another."""
     problem_sizes: dict[str, dict[str, int]]
@@ -145,6 +146,7 @@ def load_state(run_dir: Path) -> RunState:
         device_info=device_info,
         language=device.get("language"),
         prompts_digest=run.get("prompts_digest"),
+        replay_digest=run.get("replay_digest"),
         problems=problems,
         problem_sizes=sizes,
         started=run["time"],

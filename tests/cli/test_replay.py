@@ -59,6 +59,13 @@ def test_each_answer_counts_once(replay, answers, command):
         assert results(replay(folder, eval_samples=2)) == results(folder)
 
 
+def test_a_replay_is_not_resumed_with_other_answers(replay, answers):
+    folder = replay(answers)
+    with answers.open("a") as file:
+        file.write('\n{"problem": "starter/axpy", "text": "correct"}')
+    assert "answers in env.replay have changed" in replay(answers, status=2, run_dir=folder)
+
+
 def test_an_episode_ends_with_its_saved_turns(replay, tmp_path):
     turns = [(0, 1, "wrong"), (0, 2, "timeout"), (0, 3, "correct"), (1, 1, "correct 2")]
     lines = [{"problem": RELU.id, "rollout": "r", "episode": e, "turn": turn, "text": text} for e, turn, text in turns]
