@@ -9,7 +9,7 @@ import pytest
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.runs.folder import RunFolder
-from kernelbench_env.runs.report.contents import describe_run
+from kernelbench_env.runs.report.contents import describe_runs
 from kernelbench_env.runs.state import load_state
 from kernelbench_env.settings import load_config
 from tests.support.commands import ROOT, records
@@ -100,7 +100,7 @@ def test_evaluate_goes_on_from_the_problems_that_it_finished(command, answers, r
     assert command("evaluate", answers, **shape)[0] == 0
     assert len(records(run_dir / "samples.jsonl")) == 8 + 7 + 8
     assert [evaluation["samples"] for evaluation in records(run_dir / "evaluations.jsonl")] == [16]
-    report = describe_run(run_dir, [])
+    report = describe_runs([run_dir], [])["runs"][0]
     assert (report["summaries"]["all"]["figures"]["samples"], len(report["columns"]["chunk"])) == (16, 23)
     assert "unfinished rollouts: 7" in report["notes"][0]
 
