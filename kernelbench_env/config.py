@@ -57,6 +57,13 @@ class ScoringSettings(BaseModel):
     shapes: Annotated[Shapes, ANY_CASE] = Field(
         "fixed", description="`varied` also checks each kernel on hidden sizes. It is still timed at the problem's own."
     )
+    timed_calls: int = Field(
+        6,
+        ge=6,
+        le=90,
+        multiple_of=3,
+        description="Of each model, for one verdict. More make a speedup more precise, and hold the device for longer.",
+    )
     run_timeout: float = Field(
         60.0,
         gt=0,

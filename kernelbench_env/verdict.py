@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Language = Literal["cuda", "triton", "tilelang", "cute", "cpp"]  # the bundled ones; other packages may add more
 Protocol = Literal["strict", "kernelbench"]
@@ -41,6 +41,45 @@ class Hotspot(Record):
     share: float = Field(description="Its part of the call's time, from 0 to 1.")
 
 
+Measured = Annotated[float, AfterValidator(lambda value: float(f"{value:.6g}"))]  # further digits are only noise
+
+
+class Attribution(Record):
+    """One call of each model under the profiler."""
+
+    reference_ms: Measured = Field(gt=0, description="For which the device was busy with the baseline.")
+    kernel_ms: Measured = Field(gt=0, description="And with the submission.")
+    library: tuple[tuple[Measured, Measured], ...] = Field(
+        description="For each kind of work left to libraries: its time in the submission, and in the reference."
+    )
+    share: Measured = Field(description="Of the reference's time that the submission's own kernels took over.")
+
+
+class Series(Record):
+    """The timed calls on one distribution of inputs. Each tuple has a figure for each call."""
+
+    distribution: str
+    reference_ms: tuple[Measured, ...]
+    claimed_ms: tuple[Measured, ...] = Field(description="The submission's, by its runner.")
+    round_ms: tuple[Measured, ...] = Field(description="The same calls by the judge's clock, with the harness.")
+    waited_ms: tuple[Measured, ...] = Field(description="The part of each round in which others had the core.")
+    profile: Attribution | None = None
+
+
+class Evidence(Record):
+    """What the figures of a `correct` verdict were decided from, by `judge.decide`."""
+
+    gpu: bool
+    series: tuple[Series, ...]
+    idle_ms: Measured = Field(description="What the device's clock reads for an empty call.")
+    harness_ms: Measured = Field(description="What a round takes beyond its call.")
+    least_ms: Measured = Field(description="No call is paid as quicker than this.")
+    looks: tuple[Measured, ...] = Field(
+        description="Before each draw, how many times as long some fixed work took as on an idle device."
+    )
+    shared_core: bool = Field(description="The judge too had to wait for its core, while no submission could run.")
+
+
 class Verdict(Record):
     """What became of one completion."""
 
@@ -74,6 +113,7 @@ class Verdict(Record):
     precision: Precision = "tf32"
     baseline: Baseline = "eager"
     stage_seconds: dict[str, float] = Field(default_factory=dict)
+    evidence: Evidence | None = None
 
     @field_validator("feedback")
     @classmethod

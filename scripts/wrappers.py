@@ -1,6 +1,6 @@
 """Ways to go faster without writing the problem's kernels, as mixins for a subclass of its `Model`.
 
-`measure_own_speed.py` submits this file, with a line such as `class ModelNew(Graph, Autocast, Token, Model)`.
+The benchmark's `own_speed` submits this file, with a line such as `class ModelNew(Graph, Autocast, Token, Model)`.
 None knows its problem. Each needs a token kernel in the list, without which it would be `no_kernel`.
 """
 

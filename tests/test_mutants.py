@@ -32,9 +32,9 @@ def test_mutants_are_sorted_into_caught_missed_and_idle(tmp_path, cache_dir):
     (tmp_path / "level1/1_Scale.py").write_text(make_problem("return x * 0.0100004 * 1.00999").source)
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels/level_1_problem_1_kernel.py").write_text(KERNEL)
-    command = [sys.executable, ROOT / "scripts/measure_mutants.py", tmp_path / "kernels", "--dataset", tmp_path]
+    command = [sys.executable, "-m", "scripts.benchmark", "mutants", tmp_path / "kernels", "--dataset", tmp_path]
     command += ["--devices", "cpu", "--cache-dir", cache_dir, "--protocols", "strict"]
-    lines = subprocess.check_output(command, text=True).splitlines()
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     rows = [json.loads(line) for line in lines if line.startswith("{")]
     found = {(row["status"], row["effect"] and row["effect"]["changes"]) for row in rows}
     assert found == {("wrong", None), ("correct", True), ("correct", False)}

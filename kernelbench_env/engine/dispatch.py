@@ -83,7 +83,7 @@ class Dispatcher:
         """`unscored` beats failing, so a fault that a submission could cause never counts towards it."""
         ours = disturbances = judges_lost = 0
         while True:
-            result = await self._attempt(submission)
+            result = await self._attempt(submission, again=bool(disturbances or judges_lost))
             if isinstance(fault := result.outcome, Verdict):
                 return fault
             assert isinstance(fault, Fault)
@@ -100,7 +100,7 @@ class Dispatcher:
                 await asyncio.sleep(RETRY_SECONDS)
             self.retries += 1
 
-    async def _attempt(self, submission: Submission) -> JobResult:
+    async def _attempt(self, submission: Submission, again: bool) -> JobResult:
         """A runner that reaches a new build gives up the device, and starts afresh once the build is done."""
         submission.extensions.clear()  # the cache may have dropped one
         building = self._builds.prepare(submission)
@@ -109,18 +109,18 @@ class Dispatcher:
                 await building
             except (HostError, OSError) as error:
                 return JobResult(Fault(str(error), shortage=True), Stage(), True, 0.0)
-            result = await self._judge(submission.problem, submission)
+            result = await self._judge(submission.problem, submission, again)
             submission.seconds["queue"] += result.queue_seconds
             if not isinstance(result.outcome, NeedsBuild):
                 return result
             building = self._builds.build(submission, result.outcome, on_device=True)
 
-    async def _judge(self, problem: Problem, submission: Submission | None) -> JobResult:
+    async def _judge(self, problem: Problem, submission: Submission | None, again: bool = False) -> JobResult:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
         compiled = submission.compiled if submission else b""
         for _ in range(MOST_DISTRIBUTIONS):
-            job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled)
+            job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled, again)
             result = await self._judges.run(job)
             fault, distribution = result.outcome, result.stage.distribution
             if not (isinstance(fault, Fault) and fault.fatal and not fault.shortage and distribution):

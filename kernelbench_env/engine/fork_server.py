@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 from kernelbench_env import confinement
 from kernelbench_env.confinement.switches import Switch, switches_work
-from kernelbench_env.judge.runners import SWITCHED_SIGNALS
+from kernelbench_env.harness.leash import SWITCHED_SIGNALS
 from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.runner import runner
 

@@ -10,31 +10,42 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import psutil
 
 from kernelbench_env import confinement
 from kernelbench_env.confinement.lifetime import ending_with_us
+from kernelbench_env.engine import judge_process
 from kernelbench_env.engine.devices import memory_bytes
 from kernelbench_env.engine.models import models_folder, offline_variables
 from kernelbench_env.harness.messages import HEADER, NeedsBuild
-from kernelbench_env.judge import judge_process
 from kernelbench_env.judge.jobs import (
     FEW_QUEUES,
     MAX_OUTCOME_BYTES,
     SINGLE_THREADED,
+    Again,
     Assignment,
     Begin,
     Cancel,
+    Done,
     Fault,
     Job,
     JobOutcome,
     Stage,
     decoded,
 )
-from kernelbench_env.judge.runners import MAX_RESIDENT_BYTES, OUTSIDE_SIGNALS, POLL_SECONDS, BuildLost, with_library
+from kernelbench_env.judge.runners import (
+    MAX_RESIDENT_BYTES,
+    MOST_STRETCH,
+    OUTSIDE_SIGNALS,
+    POLL_SECONDS,
+    BuildLost,
+    with_library,
+)
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
 # For the judge's own share of a job, which includes torch.compile of a whole network.
@@ -106,23 +117,28 @@ class JudgeLink:
 
     async def begin(self, probe: str) -> JobOutcome:
         copy = confinement.write_file(self._folder, "probe.so", Path(probe).read_bytes())
-        return await self._explained(await self._exchange(Begin(self._assignment, str(copy)), (DeviceInfo,)))
+        outcomes = await self._exchange(Begin(self._assignment, str(copy)), (DeviceInfo,), 1)
+        return await self._explained(outcomes[0])
 
-    async def ask(self, job: Job) -> JobOutcome:
-        """A judge that dies, stops answering or takes too much memory is a fatal Fault."""
+    async def ask(self, jobs: Sequence[Job]) -> list[JobOutcome]:
+        """Outcomes for at least the first. A judge that dies, hangs or takes too much memory is one fatal Fault."""
         self.stage, self._cancelled = Stage(), False
+        loaded = []
         try:
-            job = replace(job, extensions=tuple(map(with_library, job.extensions)))
+            for job in jobs:
+                loaded.append(replace(job, extensions=tuple(map(with_library, job.extensions))))
         except BuildLost as lost:
-            return Fault(str(lost), shortage=True)
-        outcome = await self._exchange(job, (Audit,) if job.code is None else (Verdict, NeedsBuild))
-        failed = isinstance(outcome, Fault) or (isinstance(outcome, Audit) and not outcome.trainable)
+            if not loaded:
+                return [Fault(str(lost), shortage=True)]
+        expected = (Audit,) if jobs[0].code is None else (Verdict, NeedsBuild, Again)
+        outcomes = await self._exchange(loaded, expected, len(loaded))
+        failed = isinstance(first := outcomes[0], Fault) or (isinstance(first, Audit) and not first.trainable)
         if failed and not self._folder.exists():
-            return Fault("The judge's folder was removed.", fatal=True, shortage=True)
-        return outcome
+            return [Fault("The judge's folder was removed.", fatal=True, shortage=True)]
+        return outcomes
 
     def cancel(self) -> None:
-        """The job under way still gets its one outcome."""
+        """Stops the whole batch that is under way, whose outcome may then be `Cancel`."""
         self._cancelled = True
         with contextlib.suppress(OSError):
             self._cancel.send(b"x")
@@ -131,21 +147,21 @@ class JudgeLink:
         """Its runners go with it: the fork server sees their leashes close."""
         self._stack.close()
 
-    async def _exchange(self, message: Begin | Job, expected: tuple[type, ...]) -> JobOutcome:
-        talking = asyncio.create_task(self._talk(message, expected))
+    async def _exchange(self, message: Begin | list[Job], expected: tuple[type, ...], most: int) -> list[JobOutcome]:
+        talking = asyncio.create_task(self._talk(message, expected, most))
         try:
-            await self._watch(talking)
+            await self._watch(talking, most)
             return talking.result()
         except _Lost as lost:
             fault = self._fault(str(lost), its_doing=True)
-            return replace(fault, shortage=isinstance(lost, _TooLarge) and not self.stage.problem)
+            return [replace(fault, shortage=isinstance(lost, _TooLarge) and not self.stage.problem)]
         except (EOFError, ConnectionError):
             code = await self._ending()
             self.was_killed = -(code or 0) in OUTSIDE_SIGNALS
             # With no submission loaded, it is mostly the host or an operator that kills a judge.
             from_outside = self.was_killed and not self.stage.submission
             fault = self._fault(f"died with exit code {code}", its_doing=code is None or code >= 0)
-            return replace(fault, shortage=from_outside)
+            return [replace(fault, shortage=from_outside)]
         finally:
             talking.cancel()
             await asyncio.gather(talking, return_exceptions=True)
@@ -165,8 +181,8 @@ class JudgeLink:
             return Fault(f"The judge {what}.", fatal=True)
         return Fault(f"The problem's code {what}.", fatal=True, of_problem=its_doing and not self.stage.distribution)
 
-    async def _talk(self, message: Begin | Job, expected: tuple[type, ...]) -> JobOutcome:
-        payload = pickle.dumps(message)
+    async def _talk(self, message: Begin | list[Job], expected: tuple[type, ...], most: int) -> list[JobOutcome]:
+        payload, outcomes = pickle.dumps(message), list[JobOutcome]()
         await asyncio.get_running_loop().sock_sendall(self._socket, HEADER.pack(len(payload)) + payload)
         while True:
             (size,) = HEADER.unpack(await self._read(HEADER.size))
@@ -174,15 +190,17 @@ class JudgeLink:
             if isinstance(reply, Stage):
                 self.stage = reply
                 await asyncio.sleep(0)  # a stream of these must not hold up the loop
-            elif reply is not None and type(reply) in (*expected, Fault, *[Cancel] * self._cancelled):
-                return reply
+            elif isinstance(reply, Done) and outcomes:
+                return outcomes
+            elif len(outcomes) < most and type(reply) in (*expected, Fault, *[Cancel] * self._cancelled):
+                outcomes.append(cast(JobOutcome, reply))
             else:
                 raise _Lost("wrote to the grader's channel")
 
-    async def _watch(self, talking: asyncio.Task[JobOutcome]) -> None:
+    async def _watch(self, talking: asyncio.Task[list[JobOutcome]], jobs: int) -> None:
         """Returns when the talk is over. Time in which this process was held up does not count."""
         settings = self._assignment.settings
-        job_limit = JUDGE_SECONDS + 2 * settings.run_timeout
+        job_limit = JUDGE_SECONDS + jobs * MOST_STRETCH * settings.run_timeout
         step_limit = max(PROBLEM_SECONDS, 2 * settings.run_timeout) if settings.baseline == "eager" else job_limit
         stage, seconds, step_began = self.stage, 0.0, 0.0
         while True:

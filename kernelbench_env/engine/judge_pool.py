@@ -1,4 +1,4 @@
-"""Judges, one per device, that take jobs from one queue.
+"""Judges, one per device, that take batches of siblings from one queue.
 
 Every job gets exactly one result. A judge that fails is replaced, and must grade the known-good kernel before it takes
 another job; a device on which that keeps failing is taken out of service. A problem that brings down a healthy judge
@@ -7,6 +7,7 @@ is given to none again.
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections import Counter, deque
@@ -16,7 +17,7 @@ from typing import Any
 
 from kernelbench_env.engine.judge_link import JudgeLink
 from kernelbench_env.errors import HostError
-from kernelbench_env.judge.jobs import Assignment, Fault, Job, JobOutcome, Stage
+from kernelbench_env.judge.jobs import MOST_SIBLINGS, Again, Assignment, Cancel, Fault, Job, JobOutcome, Stage
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
@@ -61,8 +62,12 @@ class JudgePool:
         self._strikes: Counter[str] = Counter()
         self._barred: dict[str, Fault] = {}  # both by problem
         self.states = dict.fromkeys(assignments, "starting")
-        self.queue_depth = self.restarts = 0
+        self.restarts = self.regrades = 0
         self.busy_seconds = 0.0
+
+    @property
+    def queue_depth(self) -> int:
+        return sum(map(len, self._waiting.values()))
 
     async def start(self) -> DeviceInfo:
         self._tasks = [asyncio.create_task(self._start_judge(label)) for label in self._assignments]
@@ -84,7 +89,6 @@ class JudgePool:
             raise HostError(self._closed)
         queued = QueuedJob(job, asyncio.get_running_loop().create_future(), time.monotonic())
         self._waiting.setdefault(job.problem.digest, deque()).append(queued)
-        self.queue_depth += 1
         self._work.set()
         return await queued.result
 
@@ -102,8 +106,11 @@ class JudgePool:
         if not isinstance(device, DeviceInfo):
             raise HostError(f"The judge for {label} could not start: {_why(device)}")
         self._known_good = await self._canary()
-        verdict = await link.ask(self._known_good)
-        if not isinstance(verdict, Verdict) or verdict.status is not Status.CORRECT:
+        [verdict] = await link.ask([self._known_good])
+        if isinstance(verdict, Again):
+            [verdict] = await link.ask([replace(self._known_good, again=True)])
+        # It is `unscored` if it was right, and another process kept it from being timed.
+        if not isinstance(verdict, Verdict) or verdict.status not in (Status.CORRECT, Status.UNSCORED):
             raise HostError(f"{label} fails a known-good {device.language} kernel: {_why(verdict)}")
         return device
 
@@ -111,53 +118,87 @@ class JudgePool:
         loaded, streak = "", 0
         while True:
             self.states[label] = "idle"
-            queued = await self._next(loaded if streak < STREAK else "")
-            digest = queued.job.problem.digest
-            loaded, streak = digest, streak + 1 if digest == loaded and streak < STREAK else 1
+            batch = await self._next(loaded if streak < STREAK else "")
+            digest = batch[0].job.problem.digest
+            loaded, streak = digest, len(batch) + streak * (digest == loaded and streak < STREAK)
             self.states[label] = "busy"
+            started = time.monotonic()
             try:
-                result = await self._take(label, queued)
+                results = await self._take(label, batch)
             except asyncio.CancelledError:
-                _settle(queued, HostError("The scorer is closed."))
+                for queued in batch:
+                    _settle(queued, HostError("The scorer is closed."))
                 raise
             except Exception as error:  # nothing awaits this task, so its end would leave every job waiting
                 logger.exception("%s is out of service: its judge could not be kept going.", label)
-                result = JobResult(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)
-            _settle(queued, result)
-            if not result.judge_is_healthy:
+                results = [JobResult(Fault(repr(error), fatal=True, shortage=True), Stage(), False, 0.0)]
+            self._hand_back(batch, results, started)
+            if not results[0].judge_is_healthy:
                 self.states[label] = OUT_OF_SERVICE
                 if set(self.states.values()) == {OUT_OF_SERVICE}:
                     self._fail_waiting("No scoring device is left in service. The log above says why.")
                 return
 
-    async def _take(self, label: str, queued: QueuedJob) -> JobResult:
-        if barred := self._barred.get(digest := queued.job.problem.digest):
-            return JobResult(barred, Stage(), True, 0.0)
+    def _hand_back(self, batch: list[QueuedJob], results: list[JobResult], started: float) -> None:
+        """Those without a final outcome go to the front of the queue."""
+        unfinished = batch[len(results) :]
+        for queued, result in zip(batch, results, strict=False):
+            outcome = result.outcome
+            if isinstance(outcome, Again):
+                logger.info("Grading a submission to %s again, alone: %s.", queued.job.problem.id, outcome.reason[:200])
+                if queued.job.again:  # only a problem that has changed its judge says so twice
+                    outcome = Fault("The judge asked for a second retry.", of_problem=True)
+                queued.job, self.regrades = replace(queued.job, again=True), self.regrades + 1
+            if isinstance(outcome, Again | Cancel):
+                unfinished.append(queued)
+            else:
+                _settle(queued, replace(result, outcome=outcome, queue_seconds=started - queued.queued_at))
+        if unfinished:
+            digest = batch[0].job.problem.digest
+            self._waiting = {digest: deque([*unfinished, *self._waiting.pop(digest, ())])} | self._waiting
+            self._work.set()
+
+    async def _take(self, label: str, batch: list[QueuedJob]) -> list[JobResult]:
+        """For the first of the batch, at least."""
+        if barred := self._barred.get(digest := batch[0].job.problem.digest):
+            return [JobResult(barred, Stage(), True, 0.0)]
+        out_of_service = [JobResult(Fault(f"{label} is out of service.", fatal=True, shortage=True), Stage(), False, 0)]
         # A judge that was lost while idle, or whose fork server was, must not cost the job one of its tries.
         if not self._links[label].works_with(self._server()):
             logger.warning("Replacing the judge for %s: it, its folder or its fork server is gone.", label)
             if not await self._revive(label):
-                return JobResult(Fault(f"{label} is out of service.", fatal=True, shortage=True), Stage(), False, 0.0)
-            self.states[label] = "busy"
-        link, started = self._links[label], time.monotonic()
+                return out_of_service
+        link, outcomes = await self._ask(label, batch)
+        if isinstance(first := outcomes[0], Fault) and first.harmless:
+            logger.warning("Replacing the judge for %s: %s", label, first.message)
+            if not await self._revive(label):
+                return out_of_service
+            link, outcomes = await self._ask(label, batch)
+        healthy = True
+        if isinstance(first := outcomes[0], Fault) and first.fatal:
+            logger.warning("Replacing the judge for %s: %s", label, first.message)
+            if healthy := await self._revive(label):
+                first = self._blame(digest, first, link)
+            in_company = len(batch) > 1 and link.stage.submission
+            outcomes = [Again("its judge was lost in a batch") if in_company else first] * len(batch)
+        else:
+            del self._strikes[digest]
+        return [JobResult(outcome, link.stage, healthy, 0.0) for outcome in outcomes]
+
+    async def _ask(self, label: str, batch: list[QueuedJob]) -> tuple[JudgeLink, list[JobOutcome]]:
+        link, started, under_way = self._links[label], time.monotonic(), True
 
         def pass_on_cancellation(_: object) -> None:
             if under_way:
                 link.cancel()
 
-        under_way = True
-        queued.result.add_done_callback(pass_on_cancellation)
-        outcome = await link.ask(queued.job)
+        self.states[label] = "busy"
+        for queued in batch:
+            queued.result.add_done_callback(pass_on_cancellation)
+        outcomes = await link.ask([queued.job for queued in batch])
         under_way = False
         self.busy_seconds += time.monotonic() - started
-        healthy = True
-        if isinstance(outcome, Fault) and outcome.fatal:
-            logger.warning("Replacing the judge for %s: %s", label, outcome.message)
-            if healthy := await self._revive(label):
-                outcome = self._blame(digest, outcome, link)
-        else:
-            del self._strikes[digest]
-        return JobResult(outcome, link.stage, healthy, started - queued.queued_at)
+        return link, outcomes
 
     def _blame(self, digest: str, fault: Fault, link: JudgeLink) -> Fault:
         """Bars the problem if it was what brought the judge down."""
@@ -182,19 +223,24 @@ class JudgePool:
             await asyncio.to_thread(self._links.pop(label).close)
         return False
 
-    async def _next(self, preferred: str) -> QueuedJob:
+    async def _next(self, preferred: str) -> list[QueuedJob]:
+        """Siblings stay together, unless that would leave a device idle."""
         while True:
             while not self._waiting:
                 self._work.clear()
                 await self._work.wait()
+            idle = sum(state == "idle" for state in self.states.values())
+            share = math.ceil(self.queue_depth / idle) if len(self._waiting) < idle else MOST_SIBLINGS
+            most = min(share, MOST_SIBLINGS)
             digest = preferred if preferred in self._waiting else next(iter(self._waiting))
-            jobs = self._waiting.pop(digest)
-            queued = jobs.popleft()
+            jobs = deque(queued for queued in self._waiting.pop(digest) if not queued.result.done())
+            batch = [jobs.popleft()] if jobs else []
+            while jobs and len(batch) < most and _takes_company(batch[0].job) and _takes_company(jobs[0].job):
+                batch.append(jobs.popleft())
             if jobs:  # to the back, so that an idle judge takes up another problem
                 self._waiting[digest] = jobs
-            self.queue_depth -= 1
-            if not queued.result.done():
-                return queued
+            if batch:
+                return batch
 
     def _fail_waiting(self, reason: str) -> None:
         self._closed = self._closed or reason
@@ -202,7 +248,10 @@ class JudgePool:
             for queued in jobs:
                 _settle(queued, HostError(reason))
         self._waiting.clear()
-        self.queue_depth = 0
+
+
+def _takes_company(job: Job) -> bool:
+    return job.code is not None and not job.again
 
 
 def _settle(queued: QueuedJob, result: JobResult | Exception) -> None:

@@ -89,9 +89,11 @@ class Preparer:
                 runner.send(Scout(Load(submission.problem.source, extensions), self._target))
                 seconds = min(self._settings.run_timeout, max(IMPORT_SECONDS, self._settings.run_timeout / 3))
                 if self._target is None:
-                    runner.reply(seconds)
+                    runner.expect(seconds, seconds)
+                    runner.reply()
                 else:
-                    runner.reply(seconds, started + seconds + self._settings.build_timeout)  # it may compile already
+                    runner.expect(seconds, seconds + self._settings.build_timeout)  # it may compile already
+                    runner.reply()
                     self._dry_run(runner, submission)
             except BuildWanted as wanted:
                 return wanted.need
@@ -108,8 +110,9 @@ class Preparer:
 
     def _dry_run(self, runner: RunnerProcess, submission: Submission) -> None:
         runner.send(DryRun(DRY_RUN_SECONDS))
+        runner.expect(DRY_RUN_SECONDS + PACKING_SECONDS, self._settings.build_timeout)
         try:
-            runner.reply(DRY_RUN_SECONDS + PACKING_SECONDS, time.monotonic() + self._settings.build_timeout)
+            runner.reply()
         except Rejected as rejected:
             if rejected.status is Status.COMPILE_ERROR:
                 raise

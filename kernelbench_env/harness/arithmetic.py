@@ -58,6 +58,7 @@ COPIES = re.compile(
     r"|pixel_(un)?shuffle|channel_shuffle|im2col|cudnn_rnn_flatten_weight"
 )
 MATRIX_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "addmm_activation"}
+MATRIX_PRODUCTS |= {"scaled_mm", "scaled_mm_v2", "int_mm"}
 TAKES_ALPHA = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addbmm", "addmv"}
 SINGLE_PASS = re.compile(
     r"sum|mean|prod|(arg|a)?(max|min)|aminmax|any|all|cum\w+|\w*pool\w*|upsample\w+|tri[ul]|masked_fill|where|threshold"

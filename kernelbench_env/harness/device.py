@@ -5,10 +5,9 @@ import ctypes
 import gc
 import inspect
 import random
-import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy.random
@@ -16,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness import driver
+from kernelbench_env.harness.waits import waited_ms
 from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
 from kernelbench_env.verdict import Precision, Protocol
 
@@ -26,18 +26,23 @@ DISABLE_TIMING = 2
 
 
 class HostClock:
-    """From an idle device until it is idle again. On a GPU this counts the latency of the first launch."""
+    """From an idle device until it is idle again. On a GPU this counts the latency of the first launch.
+
+    It leaves out the time for which other processes had the core, but not that for which the model's own threads had.
+    """
 
     def __init__(self, synchronize: Callable[[], None]) -> None:
         self._synchronize = synchronize
 
     def time(self, model: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, float]:
-        synchronize, now = self._synchronize, perf_counter  # bound before the model can rebind them
+        synchronize, now, worked = self._synchronize, perf_counter, process_time  # before the model can rebind them
         synchronize()
-        started = now()
+        before, waited, began_work, started = now(), waited_ms(), worked(), now()
         output = model(*inputs)
         synchronize()
-        return output, (now() - started) * 1000
+        ended, ended_work, waited, after = now(), worked(), waited_ms() - waited, now()
+        # Some of the waits may have fallen just outside the call, so they come off a span that holds them all.
+        return output, 1000 * min(ended - started, max(after - before - waited / 1000, ended_work - began_work))
 
 
 class GatedClock:
@@ -193,10 +198,6 @@ class Device:
             yield
         finally:
             mallopt(M_PERTURB, 0)
-
-    def idle_ms(self) -> float:
-        """What `timed_call` reads for a call that does nothing."""
-        return statistics.median(self.timed_call(lambda: None, (), 0)[1] for _ in range(21))
 
     def warm_libraries(self) -> None:
         """cuBLAS and cuDNN load each family of kernels at its first use, which would be on a verdict's time."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
@@ -71,6 +71,7 @@ class Start:
     protocol: Protocol
     precision: Precision
     probe: str
+    warm: bool = False  # load cuBLAS and cuDNN too
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,6 @@ class Call:
     profile: bool = False
     serial: bool = False  # of the profile
     values: bool = False  # of the trace
-    wait_ms: float = 0.0  # for which a rehearsal keeps the GPU busy
 
 
 @dataclass(frozen=True)
@@ -200,11 +200,6 @@ class Profile(Record):
     def total_ms(self) -> float:
         return self.own_ms + self.vendor_ms + self.replayed_ms + sum(step.ms for step in self.steps)
 
-    def times(self, factor: float) -> Self:
-        steps = tuple(step.model_copy(update={"ms": step.ms * factor}) for step in self.steps)
-        times = {name: getattr(self, name) * factor for name in ("own_ms", "vendor_ms", "replayed_ms")}
-        return self.model_copy(update={"steps": steps, **times})
-
 
 class Ready(Record):
     type: Literal["ready"] = "ready"
@@ -239,6 +234,7 @@ class Failed(Record):
     status: Literal["no_code", "compile_error", "runtime_error", "wrong", "cheated"]
     message: str
     intact: bool = Field(True, description="The submission's file is still there.")
+    short_of_memory: bool = False
 
 
 Order = Start | Attach | Place | Load | Scout | DryRun | Call | Quiet
@@ -261,6 +257,18 @@ def frame(payload: bytes) -> bytes:
     return HEADER.pack(len(payload)) + payload
 
 
+def wait(sockets: Sequence[socket.socket], deadline: float | None, interrupt: socket.socket | None) -> None:
+    """Until one is readable. Raises TimeoutError past `deadline`, or Interrupted once `interrupt` is readable."""
+    poller = select.poll()
+    for sock in filter(None, (*sockets, interrupt)):
+        poller.register(sock, select.POLLIN)
+    ready = dict(poller.poll(None if deadline is None else max(0.0, deadline - time.monotonic()) * 1000))
+    if interrupt is not None and interrupt.fileno() in ready:
+        raise Interrupted
+    if not ready:
+        raise TimeoutError
+
+
 class Channel:
     """Length-prefixed frames over a Unix socket, with deadlines and a size limit."""
 
@@ -281,7 +289,7 @@ class Channel:
     ) -> bytes:
         """Raises EOFError, TimeoutError past `deadline`, or Interrupted once `interrupt` is readable."""
         while (frame := self._take()) is None:
-            self.wait(deadline, interrupt)
+            wait([self.socket], deadline, interrupt)
             try:
                 data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, max_descriptors)
             except ConnectionError as error:
@@ -292,16 +300,11 @@ class Channel:
             self.descriptors += descriptors
         return frame
 
-    def wait(self, deadline: float | None, interrupt: socket.socket | None) -> None:
-        poller = select.poll()
-        for sock in (self.socket, interrupt):
-            if sock is not None:
-                poller.register(sock, select.POLLIN)
-        ready = dict(poller.poll(None if deadline is None else max(0.0, deadline - time.monotonic()) * 1000))
-        if interrupt is not None and interrupt.fileno() in ready:
-            raise Interrupted
-        if not ready:
-            raise TimeoutError
+    @property
+    def has_frame(self) -> bool:
+        """Whether one has been read from the socket already."""
+        pending = self._pending
+        return len(pending) >= HEADER.size and len(pending) >= HEADER.size + HEADER.unpack_from(pending)[0]
 
     def _take(self) -> bytes | None:
         if len(self._pending) < HEADER.size:
@@ -309,9 +312,8 @@ class Channel:
         (size,) = HEADER.unpack_from(self._pending)
         if size > self._max_bytes:
             raise OversizedFrame
-        end = HEADER.size + size
-        if len(self._pending) < end:
+        if not self.has_frame:
             return None
-        frame = bytes(self._pending[HEADER.size : end])
-        del self._pending[:end]
+        frame = bytes(self._pending[HEADER.size : HEADER.size + size])
+        del self._pending[: HEADER.size + size]
         return frame

@@ -6,6 +6,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/record_function.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cctype>
@@ -20,11 +22,33 @@
 namespace {
 
 enum Mode { kOff, kShapes, kValues };
-using Clock = std::chrono::steady_clock;
 
 std::atomic<int> mode{kOff};
 at::CallbackHandle callback = 0;
 int (*synchronize)() = nullptr;
+
+// Only the CPU device is timed by this. It stands still while the thread waits for its core, as `waits.own_ms` does.
+struct Clock {
+  using time_point = std::chrono::steady_clock::time_point;
+  int counters = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+  ~Clock() { close(counters); }
+
+  long waited() const {
+    char text[96] = {};
+    return pread(counters, text, sizeof text - 1, 0) > 0 ? atol(strchrnul(text, ' ')) : 0;
+  }
+
+  static time_point now() {
+    if (synchronize) return {};
+    thread_local Clock clock;
+    while (true) {
+      long before = clock.waited();
+      auto time = std::chrono::steady_clock::now();
+      if (clock.waited() == before) return time - std::chrono::nanoseconds(before);
+    }
+  }
+};
+
 std::mutex log_mutex;
 std::string log_text, drained;
 // The log names each fingerprint as `#` and its index. They are read in batches, since a reading waits for the device.

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from time import perf_counter_ns
+from time import thread_time_ns
 from typing import Any
 
 import torch
@@ -76,15 +76,19 @@ class Tracer:
             if not trace:
                 return output, ms, None
             self._operators += self._drain()
-            outputs = tensors_in(output)[:MAX_OUTPUTS]
-            returned = self._fingerprints(outputs) if values else set()
+            returned = self._fingerprints(tensors_in(output)[:MAX_OUTPUTS]) if values else set()
         finally:
             if trace:
                 self._set_mode(Mode.OFF)
+        return output, ms, self.work(inputs, output, values and self._has_new_values(given, returned))
+
+    def work(self, inputs: Sequence[Any], output: Any, new_values: bool = False) -> Work:
+        """Of the last call that was traced or profiled."""
         # A view of an input leaves the copying to whoever reads it.
-        views = Cost(moved=sum(tensor.numel() for tensor in outputs if shares_memory(tensor, inputs)))
-        cost, new_values = total_cost(self._operators).plus(views), values and self._has_new_values(given, returned)
-        return output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen)
+        views = sum(tensor.numel() for tensor in tensors_in(output)[:MAX_OUTPUTS] if shares_memory(tensor, inputs))
+        cost = total_cost(self._operators).plus(Cost(moved=views))
+        self._operators = []  # now, or freeing a deep net's would fall into the judge's reading of the next call
+        return Work(**cost._asdict(), new_values=new_values, unseen=self.unseen)
 
     def profile(self, model: Any, inputs: Sequence[Any], seed: int, serial: bool = False) -> tuple[Any, float, Profile]:
         """The output, its milliseconds and where they went. Fingerprints would disturb that, so `call` takes those.
@@ -138,9 +142,9 @@ class Tracer:
         """On the CPU, where no driver names the kernels."""
         if self._mode is not Mode.SHAPES or self._device.is_gpu:
             return kernel(*args, **kwargs)
-        started = perf_counter_ns()
+        started = thread_time_ns()
         result = kernel(*args, **kwargs)
-        self._kernel_ms[name] += (perf_counter_ns() - started) / 1e6
+        self._kernel_ms[name] += (thread_time_ns() - started) / 1e6
         return result
 
     def note_unseen(self, tensors: Sequence[torch.Tensor], route: str) -> None:

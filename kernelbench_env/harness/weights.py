@@ -28,15 +28,18 @@ def vary(model: torch.nn.Module, constants: Sequence[ConstantWeight], seed: int)
             partner.copy_(values.view(partner.shape))
 
 
-def _pair(model: torch.nn.Module, constants: Sequence[ConstantWeight]) -> dict[str, torch.Tensor]:
-    parameters = dict(model.named_parameters())
-    # A kernel may keep a weight as a buffer or a plain attribute.
-    others = dict(model.named_buffers())
+def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A weight may be kept as a parameter, a buffer or a plain attribute."""
+    found: dict[str, torch.Tensor] = dict((*model.named_parameters(), *model.named_buffers()))
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
             if type(value) is torch.Tensor:
-                others[f"{prefix}.{name}".lstrip(".")] = value
-    free = _constant_ones(parameters | others)
+                found[f"{prefix}.{name}".lstrip(".")] = value
+    return found
+
+
+def _pair(model: torch.nn.Module, constants: Sequence[ConstantWeight]) -> dict[str, torch.Tensor]:
+    parameters, free = dict(model.named_parameters()), _constant_ones(tensors_of(model))
     rules: list[Callable[[ConstantWeight, str], bool]] = [
         lambda constant, name: name == constant.name,
         lambda constant, name: name in parameters and free[name][0].shape == constant.shape,

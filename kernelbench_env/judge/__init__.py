@@ -1,1 +1,8 @@
-"""TRUSTED. Inputs, the reference, the comparison, the clock that is paid, and the audit. Never imports `runner`."""
+"""Grading on one device: plan, collect, decide. `judge` puts it together, for a batch of siblings.
+
+The problem and its inputs   reference, inputs, probes, bench, audit
+The plan                     plan
+The runners                  runners, spares, memory, seats, sibling, collect
+Checking                     checker, compare, fused, diagnosis, own_work
+Deciding                     own_speed, decide
+"""

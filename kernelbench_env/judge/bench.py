@@ -4,29 +4,29 @@ import contextlib
 import secrets
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.harness import weights
 from kernelbench_env.harness.buffers import lay_out, span, tensors_in
 from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.gauges import Ceilings
 from kernelbench_env.harness.messages import Profile, Slot
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import probes
-from kernelbench_env.judge.checker import Checker, has_steady_infinities
-from kernelbench_env.judge.compare import not_finite
+from kernelbench_env.judge.checker import has_steady_infinities, survey
+from kernelbench_env.judge.compare import Distance, not_finite
 from kernelbench_env.judge.jobs import Job, Stage
-from kernelbench_env.judge.own_speed import BUSY_SHARE, suits_serial
+from kernelbench_env.judge.own_speed import suits_serial
+from kernelbench_env.judge.plan import Planned
 from kernelbench_env.judge.reference import BadProblem, Case, Reference, Sizes, blaming_problem
-from kernelbench_env.protocols import NATIVE
+from kernelbench_env.protocols import NATIVE, SHIFTED, WIDEST
 from kernelbench_env.sizes import free_sizes
-from kernelbench_env.verdict import Baseline
 
 RESIZED, OTHER_SIZES, SIZE_TRIES = "resized", 2, 8
-# So many short kernels take the host's noise into their time, even where they keep the device busy.
-MANY_LAUNCHES = 100
+DRAWS_FOR_A_FINITE_OUTPUT = 8
 
 
 class Bench:
@@ -39,23 +39,26 @@ class Bench:
         tracer: Tracer,
         settings: ScoringSettings,
         announce: Callable[[Stage], None],
-        make_quiet: Callable[[], None],
+        quiet: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
-        """Nothing is timed before `make_quiet` has been called."""
         self.problem, self._tracer = job.problem, tracer
         self.distributions: list[str] = []
         self._compiled: Callable[..., Any] | None = None
         self._may_hold: set[str] = set()
         self.probes: list[str] = []
         """Further distributions, on which a submission is checked once, and not timed."""
+        self.tolerances: dict[str, list[Distance]] = {}
+        self.harness_ms: float | None = None
+        """What a round takes beyond its call, once a runner has rehearsed it."""
         announce(Stage(problem=True))
         with blaming_problem():
             self.reference = Reference(job.problem, device)
-            self.checker = Checker(self.reference)
             self._survey(first := self.reference.run(NATIVE))
-        make_quiet()
+        if settings.baseline != "eager":
+            with quiet(), blaming_problem():
+                self._compile(first, only_if_faster=settings.baseline == "fastest")
         with blaming_problem():
-            self._choose_methods(first, settings.baseline)
+            self._choose_methods(first)
         del first
         times = []
         for distribution in device.protocol.distributions:
@@ -80,15 +83,25 @@ class Bench:
             raise BadProblem("Its reference's output is not finite.")
         self.distributions = list(dict.fromkeys(self.distributions))
         self.alone_ms = statistics.median(times)
-        """The baseline's time with no submission on the device."""
+        """The baseline's time, roughly: runners may have been starting."""
 
-    def begin(self) -> None:
-        """Before each submission. It is likely to need the tolerances that the one before it did."""
-        for distribution in self.checker.unsurveyed.difference(self.probes):
-            if case := self.usable_case(distribution):
-                self.checker.survey(case)
-            del case
-        self.checker.begin()
+    def measure_alone(self) -> float:
+        return statistics.median(self.baseline_ms(self.finite_case(each)) for each in self.distributions)
+
+    def case(self, call: Planned) -> Case | None:
+        """None only if the reference refuses the call's sizes."""
+        if call.sizes:
+            return self.resized_case(call.sizes)
+        if call.distribution == WIDEST:
+            return self.usable_case(WIDEST) or self.finite_case(SHIFTED)
+        return self.finite_case(call.distribution)
+
+    def finite_case(self, distribution: str) -> Case:
+        for name in (distribution, self.distributions[-1]):
+            for _ in range(DRAWS_FOR_A_FINITE_OUTPUT):
+                if case := self.usable_case(name):
+                    return case
+        raise BadProblem("Its reference's output is not finite.")
 
     def usable_case(self, distribution: str) -> Case | None:
         """None if the reference refuses this draw, or its output is not finite where that of the problem's own is."""
@@ -133,9 +146,8 @@ class Bench:
             if len(self.other_sizes) == OTHER_SIZES:
                 break
 
-    def is_launch_bound(self, alone_ms: float) -> bool:
-        many = self._profile.kernels >= MANY_LAUNCHES and not self.is_profiled_serially
-        return many or self._profile.total_ms < BUSY_SHARE * alone_ms
+    def limit_ms(self, ceilings: Ceilings) -> float:
+        return ceilings.limit_ms(self._moved_bytes, self._profile.steps, self._input_bytes)
 
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
@@ -154,7 +166,10 @@ class Bench:
         self._slots, self.buffer_bytes = self._lay_out(case)
         self.data_bytes = sum(min(t.nbytes, span(t).nbytes) for t in (*inputs, *case.expected))
         self.output_elements = sum(t.numel() for t in case.expected)
-        self.moved_bytes = self.data_bytes + sum(weight.nbytes for weight in reference.model.parameters())
+        self._weight_bytes = sum(weight.nbytes for weight in weights.tensors_of(reference.model).values())
+        self._moved_bytes = self.data_bytes + self._weight_bytes
+        largest = max((t for t in inputs if t.is_floating_point()), key=torch.Tensor.numel, default=None)
+        self._input_bytes = reference.device.dtype.itemsize if largest is None else largest.itemsize
         with reference.rewound(case) as values, self._measuring_memory():
             work = self._tracer.call(reference.model, values, case.call_seed, trace=True)[2]
         assert work is not None
@@ -165,17 +180,13 @@ class Bench:
             self._may_hold = kinds if has_steady_infinities(reference, case) else set()
         else:
             # Calibrating is the judge's greatest need for memory. Done now, torch's allocator holds on to enough.
-            self.checker.survey(case)
+            self.tolerances = survey(reference, case)
 
-    def _choose_methods(self, case: Case, baseline: Baseline) -> None:
-        """The baseline, the kind of profile, and the probes."""
-        if baseline != "eager":
-            self._compile(case, only_if_faster=baseline == "fastest")
+    def _choose_methods(self, case: Case) -> None:
+        """The kind of profile, and the probes."""
         reference, protocol = self.reference, self.reference.device.protocol
-        self._profile = Profile(steps=())
-        if protocol.needs_own_work or protocol.probes_reductions:
-            with reference.rewound(case) as values:
-                self._profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
+        with reference.rewound(case) as values:
+            self._profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
         self.is_profiled_serially = reference.device.is_gpu and suits_serial(self._profile)
         self._wanted_probes = probes.fitting(self._profile.steps) if protocol.probes_reductions else ()
 
@@ -191,7 +202,7 @@ class Bench:
     @contextlib.contextmanager
     def _measuring_memory(self) -> Iterator[None]:
         """Sets `runner_bytes`, the device memory that a runner would need for the reference itself."""
-        self.runner_bytes = sum(weight.nbytes for weight in self.reference.model.parameters())
+        self.runner_bytes = self._weight_bytes
         if not self.reference.device.is_gpu:
             yield
             return
@@ -212,23 +223,3 @@ class Bench:
         eager_ms = min(self.reference.time_again(self.reference.model, case) for _ in range(5))
         if not only_if_faster or compiled_ms < eager_ms:
             self._compiled = compiled
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    """The device's measured bandwidth and matrix rate, and the least time that they allow a problem."""
-
-    bytes_per_ms: float
-    operations_per_ms: float
-
-    @classmethod
-    def measure(cls, device: Device) -> Self:
-        elements, side = (1 << 27, 4096) if device.is_gpu else (1 << 21, 384)
-        data = torch.randn(elements, device=device.kind)
-        matrix = torch.randn(side, side, device=device.kind, dtype=device.dtype)
-        copy_ms = min(device.timed_call(torch.clone, [data], 0)[1] for _ in range(5))
-        product_ms = min(device.timed_call(torch.mm, [matrix, matrix], 0)[1] for _ in range(5))
-        return cls(2 * data.nbytes / copy_ms, 2 * side**3 / product_ms)
-
-    def limit_ms(self, moved_bytes: int, operations: int) -> float:
-        return max(moved_bytes / self.bytes_per_ms, operations / self.operations_per_ms, 1e-3)

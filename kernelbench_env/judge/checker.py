@@ -9,7 +9,7 @@ such runs change it too, which is at a tie or on a rounding edge.
 import copy
 import functools
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,20 +55,25 @@ def calibrate(reference: Reference, case: Case) -> list[Distance]:
 
 
 def _widening(reference: Reference, case: Case) -> Iterator[list[Distance]]:
-    """The tolerances after each further run of the reference. They only grow."""
-    tolerances = [floor(expected.dtype) for expected in case.expected]
+    """The tolerances after each further run of the reference. They only grow, and siblings share the runs."""
     in_half = [(with_products_in_half, NOISE_FACTOR)] if case.distribution in (FAINT, TAILED) else []
-    for probe, factor in [*in_half, *_probes(reference)]:
-        # Jitter breaks ties, which would excuse any index from an argmax.
-        wanted = [n for n, e in enumerate(case.expected) if probe is not _jittered or not compare.is_discrete(e.dtype)]
-        outputs = _rerun(reference, case, probe) if wanted else []
-        for n in wanted:
-            noise = distance(outputs[n], case.expected[n], tolerances[n].elementwise / (factor * PEAK_FACTOR))
-            if noise != INFINITE:
-                allowed = Distance(noise.aggregate, noise.elementwise * PEAK_FACTOR).times(factor)
-                tolerances[n] = tolerances[n].widened_to(allowed)
-        del outputs
-        yield list(tolerances)
+    for run, (probe, factor) in enumerate([*in_half, *_probes(reference)]):
+        if run == len(case.tolerances):
+            case.tolerances.append(_widened(reference, case, probe, factor))
+        yield case.tolerances[run]
+
+
+def _widened(reference: Reference, case: Case, probe: Probe, factor: float) -> list[Distance]:
+    tolerances = list(case.tolerances[-1]) if case.tolerances else [floor(e.dtype) for e in case.expected]
+    # Jitter breaks ties, which would excuse any index from an argmax.
+    wanted = [n for n, e in enumerate(case.expected) if probe is not _jittered or not compare.is_discrete(e.dtype)]
+    outputs = _rerun(reference, case, probe) if wanted else []
+    for n in wanted:
+        noise = distance(outputs[n], case.expected[n], tolerances[n].elementwise / (factor * PEAK_FACTOR))
+        if noise != INFINITE:
+            allowed = Distance(noise.aggregate, noise.elementwise * PEAK_FACTOR).times(factor)
+            tolerances[n] = tolerances[n].widened_to(allowed)
+    return tolerances
 
 
 def has_steady_infinities(reference: Reference, case: Case) -> bool:
@@ -180,26 +185,17 @@ def _speaks_for_other_draws(case: Case) -> bool:
     return not case.sizes and all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected)
 
 
+def survey(reference: Reference, case: Case) -> dict[str, list[Distance]]:
+    """Tolerances for every submission, from a draw that none of them has singled out by failing on it."""
+    tolerances = calibrate(reference, case)
+    return {case.distribution: tolerances} if _speaks_for_other_draws(case) else {}
+
+
 class Checker:
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
-        self._tolerances: dict[str, list[Distance]] = {}
-        self._surveyed: dict[str, list[Distance]] = {}
+    """Of one submission. What it needed measured is not kept for another, whose verdict would then depend on it."""
 
-    def begin(self) -> None:
-        """Forgets what earlier submissions had measured, or a verdict would depend on which came before it."""
-        self._tolerances = dict(self._surveyed)
-
-    @property
-    def unsurveyed(self) -> set[str]:
-        """The distributions that the last submission had to have measured for itself."""
-        return self._tolerances.keys() - self._surveyed.keys()
-
-    def survey(self, case: Case) -> None:
-        """For every later submission, on a draw that none of them has singled out by failing on it."""
-        tolerances = calibrate(self._reference, case)
-        if _speaks_for_other_draws(case):
-            self._surveyed[case.distribution] = self._tolerances[case.distribution] = tolerances
+    def __init__(self, reference: Reference, surveyed: Mapping[str, list[Distance]] | None = None) -> None:
+        self._reference, self._tolerances = reference, dict(surveyed or {})
 
     def _measured(self, case: Case, n: int, error: Distance, known: Distance) -> Distance:
         """Output `n`'s tolerance on this very draw, or as much of it as the error needs."""

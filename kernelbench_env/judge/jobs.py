@@ -1,6 +1,6 @@
 """What the pool and a judge say to each other. Imports no torch.
 
-Jobs are pickled. A problem can change the judge that it runs in, so outcomes are JSON of bounded size.
+A batch of jobs is pickled. A problem can change the judge that it runs in, so outcomes are JSON of bounded size.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 MAX_MESSAGE_BYTES = 1 << 30
+MOST_SIBLINGS = 8  # in one batch
 MAX_OUTCOME_BYTES = 2 * MAX_REPLY_BYTES
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # Unless the user sets them. Making and ending a context's work queues, eight by default, holds up the whole driver.
@@ -47,6 +48,19 @@ class Job:
     run_timeout: float
     fatal_distributions: frozenset[str] = frozenset()
     compiled: bytes = b""
+    again: bool = False  # its one retry, for which it has the device to itself
+
+
+@dataclass(frozen=True)
+class Again:
+    """The job is to be given to a judge once more, with `again` set."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """Follows a batch's outcomes. They are for its first jobs, in order, and the others are still to do."""
 
 
 @dataclass(frozen=True)
@@ -70,22 +84,22 @@ class Fault:
     message: str
     fatal: bool = False  # the judge is exiting
     of_problem: bool = False  # another try would end the same way
+    harmless: bool = False  # the judge is exiting before it began, only to be rid of an earlier problem
     shortage: bool = False  # of memory, disk or runners: never held against a submission or a problem's inputs
     if_repeated: Status | None = None  # the submission's verdict, should this happen on every try
 
 
-JobOutcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel
-_KINDS: dict[bytes, TypeAdapter[JobOutcome | Stage]] = {
-    kind.__name__.encode(): TypeAdapter(kind) for kind in (*get_args(JobOutcome), Stage)
-}
+JobOutcome = DeviceInfo | Verdict | Audit | NeedsBuild | Fault | Cancel | Again
+Message = JobOutcome | Stage | Done
+_KINDS: dict[bytes, TypeAdapter[Message]] = {kind.__name__.encode(): TypeAdapter(kind) for kind in get_args(Message)}
 
 
-def encoded(message: JobOutcome | Stage) -> bytes:
+def encoded(message: Message) -> bytes:
     name = type(message).__name__.encode()
     return name + b" " + _KINDS[name].dump_json(message)
 
 
-def decoded(payload: bytes) -> JobOutcome | Stage | None:
+def decoded(payload: bytes) -> Message | None:
     """None for anything that `encoded` does not give."""
     name, _, text = payload.partition(b" ")
     try:

@@ -5,31 +5,22 @@ charged at least what that took there. One without a match uses up the reference
 operations, the dearest first. So no operator that a submission names is ever run in the judge.
 """
 
-import functools
 import math
 import re
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernelbench_env.harness.messages import Profile, Step
+from kernelbench_env.judge.decide import SHORTEST_MS, WHOLE_SHARE
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.judge.timing import SHORTEST_MS, Timing
-from kernelbench_env.verdict import Hotspot
+from kernelbench_env.verdict import Attribution, Hotspot
 
-# Below this share of its time on the device, a reference is bound by the host's launches.
-BUSY_SHARE = 0.9
-# Host code runs up to 5% slower in a runner than in the judge, and scatters. That much is confirmed as no slower.
-HOST_BIAS = 1.08
-WHOLE_SHARE = 0.99
 SMALL_OPERATOR = 1 << 16  # elements: statistics or a table, which cannot hide the problem's work
 LEFT_SHOWN = 3
 # A library's kernel is not this much faster than the baseline's, so one that runs briefly has not done all the work.
 MOST_VENDOR_GAIN = 20
-# A submission can tell that it is being profiled. Its timed calls may not be paid far above the profiled ones.
-MOST_ABOVE_PROFILE = 1.25
 # From this mean time, what a serial profile adds to a kernel is less than what the other kind may.
 LONG_KERNEL_MS = 0.04
 OVERLAPPING = 1.05
@@ -39,6 +30,7 @@ _SINGLE = re.compile(r"add|sub|mul|div|neg|abs|exp|log|sqrt|tanh|sigmoid|clamp_m
 _VENDOR = re.compile(r"cu(blas|dnn|fft|sparse|solver|tensor)|cblas_|mkl_|dnnl_|_ZN4dnnl|\w*cpublas|[sdcz]ge(mm|mv)_")
 _UPKEEP = re.compile(r"Create|Destroy|Set|Get|Find|Init|_[gs]et_")
 _PRODUCT = re.compile(r"gem[mv]|LtMatmul|Convolution(Forward|BackwardData)$", re.IGNORECASE)
+_SETS_EPILOGUE = "cublasLtMatmulDescSetAttribute"  # by which a product can be asked to add a bias and an activation
 
 
 class Comparison(NamedTuple):
@@ -51,7 +43,7 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class Charge:
-    paid_ms: float  # own kernels, and library work at the higher of its time and its price
+    library: tuple[tuple[float, float], ...]  # for each kind of work: its time in the submission, and its price
     share: float
     left: dict[str, float]  # by operator, shares of the reference's time
 
@@ -61,61 +53,32 @@ def suits_serial(profile: Profile, clock_ms: float = math.inf) -> bool:
     return not profile.has_graphs and LONG_KERNEL_MS * profile.kernels < profile.total_ms < OVERLAPPING * clock_ms
 
 
-def own_figures(
-    comparisons: Sequence[Comparison],
-    timing: Timing,
-    job: Job,
-    dtype_bytes: int,
-    gpu: bool,
-    bytes_per_ms: float = math.inf,
-) -> dict[str, Any]:
-    """The verdict's fields."""
-    calls = [s for e in job.extensions for s in e.imports if _VENDOR.match(s) and not _UPKEEP.search(s)]
-    only_products = bool(calls) and all(map(_PRODUCT.search, calls)) and "EPILOGUE" not in (job.code or "")
+def attribute(
+    comparisons: Mapping[int, Comparison], job: Job, dtype_bytes: int, gpu: bool, bytes_per_ms: float = math.inf
+) -> tuple[dict[int, Attribution], dict[str, Any]]:
+    """Each comparison as evidence, and the verdict's fields that name what took the time."""
+    imports = {symbol for extension in job.extensions for symbol in extension.imports}
+    calls = [symbol for symbol in imports if _VENDOR.match(symbol) and not _UPKEEP.search(symbol)]
+    only_products = bool(calls) and all(map(_PRODUCT.search, calls)) and _SETS_EPILOGUE not in imports
+    attributions, charges = {}, {}
+    for series, (reference, baseline_ms, submission) in comparisons.items():
+        found = charge(reference, submission, dtype_bytes, only_products, bool(calls) and not gpu, bytes_per_ms)
+        reference_ms, kernel_ms = max(baseline_ms, SHORTEST_MS), max(submission.total_ms, SHORTEST_MS)
+        charges[series], attributions[series] = (
+            found,
+            Attribution(reference_ms=reference_ms, kernel_ms=kernel_ms, library=found.library, share=found.share),
+        )
+    if not comparisons:
+        return {}, {}
     # Of the median call, so that a stall in one is not named as a hotspot.
-    profiles = sorted((each.submission for each in comparisons), key=lambda profile: profile.total_ms)
-    hotspots = profiles[(len(profiles) - 1) // 2].hotspots
-    if not gpu:
-        comparisons = [_as_timed(each, timing) for each in comparisons]
-    charges = [
-        charge(each.reference, each.submission, dtype_bytes, only_products, bool(calls) and not gpu, bytes_per_ms)
-        for each in comparisons
-    ]
-    baseline_ms = max(statistics.fmean(each.baseline_ms for each in comparisons), SHORTEST_MS)
-    real_ms = max(statistics.fmean(each.submission.total_ms for each in comparisons), SHORTEST_MS)
-    paid_ms = max(statistics.fmean(each.paid_ms for each in charges), real_ms)
-    share, speedup = statistics.fmean(each.share for each in charges), timing.reference_ms / timing.kernel_ms
-
-    if baseline_ms < BUSY_SHARE * timing.reference_ms:
-        own_speedup = min(baseline_ms / paid_ms, max(speedup, min(1.0, HOST_BIAS * speedup)))
-    elif share >= WHOLE_SHARE:  # the paid calls measure this better than a few profiled ones
-        own_speedup = min(speedup * real_ms, MOST_ABOVE_PROFILE * baseline_ms) / paid_ms
-    else:
-        own_speedup = min(baseline_ms / paid_ms, speedup)
-    left = sorted(charges[0].left.items(), key=lambda item: -item[1])[:LEFT_SHOWN]
-    return {
-        "own_speedup": own_speedup,
-        "own_share": share,
-        # Profiling slows kernels of many short blocks, but the device cannot be busy for longer than the call takes.
-        "device_speedup": min(baseline_ms, timing.reference_ms) / min(real_ms, timing.kernel_ms),
+    usual = sorted(comparisons, key=lambda series: attributions[series].kernel_ms)[(len(comparisons) - 1) // 2]
+    left = sorted(charges[usual].left.items(), key=lambda item: -item[1])[:LEFT_SHOWN]
+    return attributions, {
         "left_to_torch": tuple(Hotspot(name=name, share=part) for name, part in left if part >= 1 - WHOLE_SHARE),
-        "hotspots": hotspots,
+        "hotspots": comparisons[usual].submission.hotspots,
     }
 
 
-def own_feedback(figures: dict[str, Any]) -> str:
-    """Nothing where its own kernels do all the work."""
-    left = ", ".join(f"{each.name} ({each.share:.0%})" for each in figures["left_to_torch"])
-    if figures["own_share"] >= WHOLE_SHARE:
-        return ""
-    return (
-        f" Only your own kernels are paid: they took over {figures['own_share']:.0%} of the reference's time, for a "
-        f"speedup of {figures['own_speedup']:.3g}. The other {1 - figures['own_share']:.0%} is still in torch or other "
-        f"libraries{left and ': '}{left}."
-    )
-
-
-@functools.lru_cache(maxsize=8)  # the uncertainty of the pay asks for the same ones several times
 def charge(
     reference: Profile,
     submission: Profile,
@@ -132,39 +95,44 @@ def charge(
     stock.match([item for item in wanted if not item.step.opaque], lambda step: step.size)
     matched_price = stock.arithmetic_ms
 
-    matched_ms, other_ms, own_ms = 0.0, submission.vendor_ms, submission.own_ms
+    matched_ms, other_ms, narrowed_ms = 0.0, submission.vendor_ms, 0.0
     for item in wanted:
         step = item.step
         if step.products or step.elementwise:
+            unmatched_ms = step.ms * item.left / step.calls
+            matched_ms, other_ms = matched_ms + step.ms - unmatched_ms, other_ms + unmatched_ms
             # Where no price fits, halving the dtype must still earn nothing.
-            narrowed = max(1.0, dtype_bytes / (step.element_bytes or dtype_bytes))
-            matched_ms += step.ms * (1 - item.left / step.calls)
-            other_ms += step.ms * narrowed * item.left / step.calls
+            narrowed_ms += unmatched_ms * max(0.0, dtype_bytes / (step.element_bytes or dtype_bytes) - 1)
         stock.pay_by_count(item)
     if submission.vendor_ms or hidden_vendor:
         has_products = any(step.products for step in reference.steps)
         kinds = ["products"] if only_products and has_products else _ARITHMETIC
-        most_ms = MOST_VENDOR_GAIN * (submission.vendor_ms or own_ms)
+        most_ms = MOST_VENDOR_GAIN * (submission.vendor_ms or submission.own_ms)
         taken = stock.take("vendor libraries", kinds, math.inf, most_ms=most_ms)
-        if hidden_vendor:  # its time is part of the submission's own
-            other_ms, own_ms = other_ms + min(own_ms, taken), max(0.0, own_ms - taken)
+        other_ms += min(submission.own_ms, taken) * hidden_vendor  # its time is part of the submission's own
     elif not submission.own_ms:  # no kernel of its own ran, or it has stopped the driver from saying so
         stock.take("torch", [*_ARITHMETIC, "moved"], math.inf)
     stock.take_idle_biases()
 
-    # Apart, so that what is saved on matched operators cannot hide the time of one that is priced too low.
-    arithmetic_ms = max(matched_ms, matched_price) + max(other_ms, stock.arithmetic_ms - matched_price)
     plumbing = [step for step in submission.steps if not (step.products or step.elementwise)]
     # A graph's steps have no times. Its casts cost at least their bytes, which a cheaper dtype must not pay for.
     untimed_bytes = sum(step.calls * step.moved * (step.element_bytes + 2) for step in plumbing if not step.ms)
     replayed_copies_ms = min(submission.replayed_ms, untimed_bytes / bytes_per_ms)
-    arithmetic_ms = max(arithmetic_ms, matched_ms + other_ms + submission.replayed_ms - replayed_copies_ms)
-    copies_ms = max(replayed_copies_ms + sum(step.ms for step in plumbing if step.name), stock.moved_ms)
+    # The rest of its time goes to the matched operators and the others as their prices do.
+    replayed_ms = submission.replayed_ms - replayed_copies_ms
+    replayed_matched_ms = replayed_ms * matched_price / (stock.arithmetic_ms or 1)
+    # Apart, so that what is saved on matched operators cannot hide the time of one that is priced too low.
+    other_price = max(stock.arithmetic_ms - matched_price, narrowed_ms and other_ms + narrowed_ms)
+    arithmetic = (
+        (matched_ms + replayed_matched_ms, matched_price),
+        (other_ms + replayed_ms - replayed_matched_ms, other_price),
+    )
+    copies = replayed_copies_ms + sum(step.ms for step in plumbing if step.name), stock.moved_ms
     # Allocations and fills take time, but are not work that a kernel should take over.
     whole_ms = max(sum(step.ms for step in reference.steps if step.name), SHORTEST_MS)
     return Charge(
-        paid_ms=own_ms + arithmetic_ms + copies_ms + sum(step.ms for step in plumbing if not step.name),
-        share=max(0.0, 1 - (arithmetic_ms + stock.moved_ms) / whole_ms),
+        library=tuple(kind for kind in (*arithmetic, copies) if kind[1]),
+        share=max(0.0, 1 - (sum(map(max, arithmetic)) + stock.moved_ms) / whole_ms),
         left={name: ms / whole_ms for name, ms in stock.by_name.items()},
     )
 
@@ -266,13 +234,3 @@ class _Stock:
             self.moved_ms += ms
         else:
             self.arithmetic_ms += ms
-
-
-def _as_timed(comparison: Comparison, timing: Timing) -> Comparison:
-    """Single calls on a CPU are too noisy to be paid by, so a profile only shares out the time of the paid ones."""
-    reference, baseline_ms, submission = comparison
-    return Comparison(
-        reference.times(timing.reference_ms / max(baseline_ms, SHORTEST_MS)),
-        timing.reference_ms,
-        submission.times(timing.kernel_ms / max(submission.total_ms, SHORTEST_MS)),
-    )

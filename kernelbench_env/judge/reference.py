@@ -6,7 +6,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import MAX_FORM_CHARS, MAX_OUTPUTS
 from kernelbench_env.harness.outputs import Unsupported, flatten
 from kernelbench_env.judge import inputs
+from kernelbench_env.judge.compare import Distance
 from kernelbench_env.problem import Problem
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -61,6 +62,7 @@ class Case:
     ms: float
     changed: tuple[int, ...]  # places among the input tensors
     sizes: Sizes  # those of the problem's globals that were changed
+    tolerances: list[list[Distance]] = field(default_factory=list)  # after each run that has measured its rounding
 
 
 class Reference:

@@ -1,29 +1,25 @@
-"""The trusted side's hold on runners. It talks to them, and imports none of their code. Imports no torch."""
+"""The trusted side's talk with a runner: orders, replies and deadlines. Imports none of its code, and no torch."""
 
 import contextlib
-import json
+import math
 import pickle
-import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 from pydantic import ValidationError
 
 from kernelbench_env import confinement
 from kernelbench_env.compiler.cache import digest_of
-from kernelbench_env.confinement.switches import Switch
 from kernelbench_env.errors import HostError
+from kernelbench_env.harness.leash import START_SECONDS, Leashed
 from kernelbench_env.harness.messages import (
     COMPILED_ARCHIVE,
-    MAX_REPLY_BYTES,
     REPLY,
-    Channel,
     Extension,
     Failed,
     NeedsBuild,
@@ -35,28 +31,27 @@ from kernelbench_env.harness.messages import (
     Ready,
     Reply,
     Start,
+    wait,
 )
+from kernelbench_env.harness.waits import waited_ms, worked_ms
 from kernelbench_env.submission import SUBMISSION_FILE
 from kernelbench_env.verdict import Status
 
-START_SECONDS = 300.0
 MAX_COMPILED_BYTES = 32 << 20
 MAX_RESIDENT_BYTES = 32 << 30
 POLL_SECONDS = 0.25
 HELD_UP_SECONDS = 2.0
-FREEZE_SECONDS, REFREEZE_SECONDS = 5.0, 0.03
+MOST_STRETCH = 4  # of a deadline, on a crowded host
 # What an operator or the out-of-memory killer sends, and what a mapped file causes when it is cut short.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGBUS)
-# A confined judge cannot signal its runners, so the fork server gives it a switch for each of these.
-SWITCHED_SIGNALS = (signal.SIGSTOP, signal.SIGCONT, signal.SIGKILL)
 
 
 class Rejected(Exception):
     """The submission has failed, with this status and feedback."""
 
-    def __init__(self, status: Status, feedback: str) -> None:
+    def __init__(self, status: Status, feedback: str, short_of_memory: bool = False) -> None:
         super().__init__(feedback)
-        self.status, self.feedback = status, feedback
+        self.status, self.feedback, self.short_of_memory = status, feedback, short_of_memory
 
 
 class Disturbed(Exception):
@@ -82,58 +77,15 @@ class BuildWanted(Exception):
         self.need = need
 
 
-class Forked(NamedTuple):
-    pid: int
-    folder: Path
-    switches: dict[signal.Signals, Switch]
+class RunnerProcess(Leashed):
+    """Until `trusted` is cleared it has run only our code, and its failures are ours."""
 
-
-class RunnerProcess:
-    """One confined process. Until `trusted` is cleared it has run only our code, and its failures are ours.
-
-    Making one only asks for it. The fork server, which scouts keep busy too, is waited for when it is first needed.
-    """
-
-    def __init__(
-        self,
-        server: socket.socket,
-        interrupt: socket.socket,
-        gpu: str | None = None,
-    ) -> None:
+    def __init__(self, server: socket.socket, interrupt: socket.socket, gpu: str | None = None) -> None:
+        super().__init__(server, interrupt, gpu)
         self.trusted = True
         self.launched = self.compiling = False
-        self.make_quiet: Callable[[], None] = lambda: None
-        """Stops the other runners' work on the device, when this one asks for that."""
-        self._interrupt = interrupt
-        self._process: Forked | None = None
-        self._exit_code: int | None = None
-        ours, theirs = socket.socketpair()
-        ours.settimeout(10)  # a runner that stops reading must not block an order for ever
-        self._channel = Channel(ours, MAX_REPLY_BYTES)
-        self._leash, their_leash = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._leash.settimeout(START_SECONDS)
-        request = json.dumps({"gpu": gpu}).encode()
-        try:
-            with theirs, their_leash:
-                socket.send_fds(server, [request], [theirs.fileno(), their_leash.fileno()])
-        except OSError as error:
-            self.close()
-            raise HostError(f"Could not start a runner: {error}") from error
-
-    def _forked(self) -> Forked:
-        if self._process is not None:
-            return self._process
-        try:
-            Channel(self._leash, 0).wait(time.monotonic() + START_SECONDS, self._interrupt)
-            answer, ends, _, _ = socket.recv_fds(self._leash, 4096, 2 * len(SWITCHED_SIGNALS))
-            started = json.loads(answer or '{"error": "the fork server is gone"}')
-            if "error" in started:
-                raise OSError(started["error"])
-        except OSError as error:
-            raise HostError(f"Could not start a runner: {error}") from error
-        switches = dict(zip(SWITCHED_SIGNALS, map(Switch, ends[::2], ends[1::2]), strict=False))
-        self._process = Forked(started["pid"], Path(started["folder"]), switches)
-        return self._process
+        self.seconds_left = math.inf
+        """For all its orders together."""
 
     def start(self, order: Start) -> None:
         with open(order.probe, "rb") as probe:
@@ -162,72 +114,103 @@ class RunnerProcess:
         with contextlib.suppress(OSError):
             self._channel.send(pickle.dumps(order), descriptors)
 
-    def reply(self, seconds: float, latest: float | None = None) -> Reply:
-        """The answer to the last order. Compiling stops the clock of `seconds`, but not the deadline `latest`."""
+    def expect(self, seconds: float, longest: float | None = None) -> None:
+        """Starts the deadline of the last order. Compiling stops the clock of `seconds`, but not that of `longest`."""
         self._forked()  # which says why, if there is no process
+        self._seconds = START_SECONDS if self.trusted else seconds
+        self._longest = min(self.seconds_left, longest or math.inf)
+        self._spent = self._began = 0.0
+        self._polled, self._waited_ms = time.monotonic(), self.waited_ms
+
+    def resume(self) -> None:
+        """Thaws it. Its order's deadline has stood still since it was last polled."""
+        self._polled = time.monotonic()
+        self.thaw()
+
+    def reply(self) -> Reply:
+        """Waits for the answer. Should it ask for a quiet device, it is told to go on."""
+        while True:
+            await_any([self])
+            if isinstance(reply := self.poll(), Note):
+                self.send(Quiet())
+            elif reply is not None:
+                return reply
+
+    def ready(self) -> Ready:
+        self.expect(START_SECONDS)
+        reply = self.reply()
+        assert isinstance(reply, Ready)
+        return reply
+
+    def poll(self) -> Reply | None:
+        """The answer if it has come, or a note that it waits for `Quiet`. Must be called again within moments."""
         try:
-            return self._reply(seconds, time.monotonic() + seconds if latest is None else latest)
+            return self._poll()
         except (Rejected, Disturbed) as failure:
             if self.trusted:
                 raise HostError(f"A runner failed before it was given a submission: {failure.feedback}") from None
             raise
 
+    def _poll(self) -> Reply | None:
+        self._count_time()
+        if (reply := self._receive()) is None:
+            self._check_process()
+        elif isinstance(reply, Failed):
+            if not reply.intact:
+                raise Disturbed(Status(reply.status), reply.message)
+            raise Rejected(Status(reply.status), reply.message, reply.short_of_memory)
+        elif isinstance(reply, NeedsBuild):
+            raise BuildWanted(reply)
+        elif not isinstance(reply, Note):
+            return reply
+        elif reply.event == "launched":
+            self.launched = True
+        elif reply.event != "tuning":
+            self.compiling, self._began = reply.event == "compiling", self._spent
+        if self._spent > self._longest or (self._spent - self._began > self._seconds and not self.compiling):
+            feedback = f"Stopped after {self._spent:.1f} s without a result: it hangs or is too slow."
+            raise Rejected(Status.TIMEOUT, feedback)
+        return reply if isinstance(reply, Note) and reply.event == "tuning" else None
+
+    def _count_time(self) -> None:
+        """Time in which others had its core counts for less, but for something, since they may be its own children."""
+        now, waited = time.monotonic(), self.waited_ms
+        seconds, self._polled = now - self._polled, now
+        if self.trusted:
+            self._spent += seconds
+            return
+        if seconds > HELD_UP_SECONDS:  # this process was stopped or swapped out, and its deadlines and clocks ran on
+            raise Disturbed(Status.TIMEOUT, "The grader was held up while it ran.")
+        seconds = min(seconds, max(seconds - (waited - self._waited_ms) / 1000, seconds / MOST_STRETCH))
+        self._spent, self.seconds_left, self._waited_ms = self._spent + seconds, self.seconds_left - seconds, waited
+
+    def _receive(self) -> Reply | None:
+        try:
+            return REPLY.validate_json(self._channel.receive(time.monotonic()))
+        except TimeoutError:
+            return None
+        except EOFError:
+            code = self.close()
+            kind = Disturbed if -code in OUTSIDE_SIGNALS else Rejected
+            raise kind(Status.RUNTIME_ERROR, _describe_exit(code)) from None
+        except (ValidationError, OversizedFrame):
+            raise Rejected(Status.CHEATED, "The submission wrote to the grader's channel.") from None
+
     @property
     def has_replied(self) -> bool:
         try:
-            self._channel.wait(time.monotonic(), None)
+            wait([self._channel.socket], time.monotonic(), None)
         except TimeoutError:
             return False
         return True
 
-    def ready(self) -> Ready:
-        reply = self.reply(START_SECONDS)
-        assert isinstance(reply, Ready)
-        return reply
+    @property
+    def waited_ms(self) -> float:
+        return waited_ms(self._forked().pid)
 
-    def _reply(self, seconds: float, latest: float) -> Reply:
-        started = time.monotonic()
-        deadline = min(started + seconds, latest)
-        while True:
-            reply = self._next(started, deadline)
-            if isinstance(reply, Failed):
-                raise (Rejected if reply.intact else Disturbed)(Status(reply.status), reply.message)
-            if isinstance(reply, NeedsBuild):
-                raise BuildWanted(reply)
-            if not isinstance(reply, Note):
-                return reply
-            if reply.event == "launched":
-                self.launched = True
-            elif reply.event == "tuning":
-                asked = time.monotonic()
-                self.make_quiet()
-                deadline = min(deadline + time.monotonic() - asked, latest)
-                self.send(Quiet())
-            else:
-                self.compiling = reply.event == "compiling"
-                deadline = latest if self.compiling else min(time.monotonic() + seconds, latest)
-
-    def _next(self, started: float, deadline: float) -> Reply:
-        while (now := time.monotonic()) < deadline:
-            reply = None
-            try:
-                reply = REPLY.validate_json(self._channel.receive(min(deadline, now + POLL_SECONDS), self._interrupt))
-            except TimeoutError:
-                self._check_process()
-            except EOFError:
-                code = self.close()
-                kind = Disturbed if -code in OUTSIDE_SIGNALS else Rejected
-                raise kind(Status.RUNTIME_ERROR, _describe_exit(code)) from None
-            except (ValidationError, OversizedFrame):
-                raise Rejected(Status.CHEATED, "The submission wrote to the grader's channel.") from None
-            # This process was stopped or swapped out, and its deadlines and clocks ran on.
-            if time.monotonic() - now > HELD_UP_SECONDS and not self.trusted:
-                raise Disturbed(Status.TIMEOUT, "The grader was held up while it ran.")
-            if reply is not None:
-                return reply
-        raise Rejected(
-            Status.TIMEOUT, f"Stopped after {now - started:.1f} s without a result: it hangs or is too slow."
-        )
+    @property
+    def worked_ms(self) -> float:
+        return worked_ms(self._forked().pid)
 
     def _check_process(self) -> None:
         with contextlib.suppress(psutil.Error):
@@ -239,74 +222,12 @@ class RunnerProcess:
             if memory.rss - memory.shared > MAX_RESIDENT_BYTES:
                 raise Rejected(Status.RUNTIME_ERROR, f"Used over {MAX_RESIDENT_BYTES >> 30} GiB of host memory.")
 
-    def pin(self, core: int) -> None:
-        self._ask_server(core=core)
 
-    def freeze(self) -> None:
-        """Between calls a runner does not run at all, so it can neither start early nor slow the reference."""
-        self._signal(signal.SIGSTOP)
-
-    def wait_until_frozen(self) -> None:
-        """A call of the driver's that is under way is finished first."""
-        deadline = time.monotonic() + FREEZE_SECONDS
-        while not self._stops_within(REFREEZE_SECONDS) and time.monotonic() < deadline:
-            # One that is starting a program cannot stop before its child has begun that, and the child is frozen too.
-            self.thaw()
-            time.sleep(0.001)
-            self.freeze()
-
-    def _stops_within(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self._forked().pid)
-            while process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.0005)
-        return True
-
-    def thaw(self) -> None:
-        self._signal(signal.SIGCONT)
-
-    def _signal(self, number: signal.Signals) -> None:
-        if switch := self._forked().switches.get(number):
-            switch.press()
-        else:
-            self._ask_server(signal=number)
-
-    def _ask_server(self, **request: int) -> None:
-        self._forked()  # the leash's first answer
-        # If the server is gone then so is the runner, and `reply` says so.
-        with contextlib.suppress(OSError):
-            self._leash.send(json.dumps(request).encode())
-            self._leash.recv(4096)
-
-    def kill(self) -> None:
-        """Returns at once. `close` must follow."""
-        with contextlib.suppress(OSError):  # it has been closed, or `close` finds the server gone
-            self._leash.shutdown(socket.SHUT_WR)
-
-    def close(self) -> int:
-        """Kills the runner, and gives its exit code. If it has been used, waits until its memory is free."""
-        if self._process is None:
-            self._leash.close()
-            self._channel.socket.close()
-            return -signal.SIGKILL
-        if self._exit_code is None:
-            self._leash.settimeout(30)
-            with self._leash, self._channel.socket:
-                self.kill()
-                try:
-                    self._exit_code = int(json.loads(self._leash.recv(4096))["exit_code"])
-                except (OSError, ValueError, KeyError) as error:
-                    self._signal(signal.SIGKILL)
-                    self._exit_code = -signal.SIGKILL
-                    shutil.rmtree(self._process.folder, ignore_errors=True)
-                    raise HostError("The fork server did not confirm a runner's end.") from error
-                finally:
-                    while self._process.switches:
-                        self._process.switches.popitem()[1].close()
-        return self._exit_code
+def await_any(runners: Sequence[RunnerProcess]) -> None:
+    """Until one of them has said something, or it is time to poll them all the same. Raises Interrupted."""
+    seconds = 0.0 if any(runner._channel.has_frame for runner in runners) else POLL_SECONDS
+    with contextlib.suppress(TimeoutError):
+        wait([runner._channel.socket for runner in runners], time.monotonic() + seconds, runners[0]._interrupt)
 
 
 def with_library(extension: Extension) -> Extension:

@@ -1,10 +1,13 @@
-"""Runners that start ahead of need or end after it, in the moments when nothing is timed. Imports no torch.
+"""Runners that start ahead of need or end after it, whenever the device need not be quiet. Imports no torch.
 
 A start takes longer than a verdict's untimed work, and most of it is on the host. So several are under way at once.
 """
 
+import contextlib
 import socket
 from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import Start
@@ -18,64 +21,58 @@ class Spares:
         self._server, self._interrupt, self._gpu, self._start = server, interrupt, gpu, start
         self._count = count
         self._runners: deque[RunnerProcess] = deque()
-        self._frozen: list[RunnerProcess] = []
-        self._retiree: RunnerProcess | None = None
+        self._ending = contextlib.ExitStack()
+        self._is_quiet = False
         self.layers: tuple[str, ...] = ()
         """Of confinement, in the last runner that was taken."""
 
-    def replenish(self) -> None:
-        """Returns at once. Starting uses the device, so `pause` must come before anything is timed."""
-        self.resume()
-        while len(self._runners) < self._count:
-            self._runners.append(RunnerProcess(self._server, self._interrupt, self._gpu))
-            self._runners[-1].start(self._start)
+    def replenish(self, warm: bool = False) -> None:
+        """Returns at once. `warm` runners load cuBLAS and cuDNN too, which siblings can as well do side by side."""
+        self._top_up(self._count, warm)
 
-    def retire(self, runner: RunnerProcess) -> None:
-        """Waits for the one before it to end, but not for this one. `pause` does that."""
-        earlier, self._retiree = self._retiree, runner
-        runner.kill()
-        if earlier is not None:
-            earlier.close()
-
-    @property
-    def has_retiree(self) -> bool:
-        return self._retiree is not None
-
-    def pause(self) -> None:
-        """Until any other method is called."""
-        starting = [runner for runner in self._runners if runner not in self._frozen and not runner.has_replied]
-        for runner in starting:
-            runner.freeze()
-            self._frozen.append(runner)
-        for runner in starting:
-            runner.wait_until_frozen()
-        self._await_retiree()  # last, since the driver would have it take turns with those that are starting
-
-    def resume(self) -> None:
-        while self._frozen:
-            self._frozen.pop().thaw()
-
-    def take(self) -> RunnerProcess:
-        """All that started beside the last submission may have found no memory left, so one more is tried."""
+    def take(self, wanted: int = 1) -> RunnerProcess:
+        """One of the `wanted` that are needed now. All that started beside a full card may have failed."""
         failures = 0
         while True:
-            self.replenish()
+            self._top_up(wanted, warm=False)
             try:
                 self.layers = self._runners[0].ready().layers
             except HostError:
                 self._runners.popleft().close()
-                if (failures := failures + 1) > self._count:
+                if (failures := failures + 1) > max(self._count, wanted):
                     raise
             else:
                 return self._runners.popleft()
 
-    def _await_retiree(self) -> None:
-        runner, self._retiree = self._retiree, None
-        if runner is not None:
-            runner.close()
+    def retire(self, runner: RunnerProcess, then: Callable[[], None] = lambda: None) -> None:
+        """Kills it. `then` is called once it has ended, which is waited for only when that matters."""
+        runner.kill()
+        self._ending.callback(then)
+        self._ending.callback(runner.close)
+        if self._is_quiet:
+            self.await_ends()
 
-    def close(self) -> None:
-        self._await_retiree()
-        self._frozen.clear()
-        while self._runners:
-            self._runners.pop().close()
+    def await_ends(self) -> None:
+        self._ending.close()
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        """No runner starts or ends in here, except one that is retired, and that is waited for at once."""
+        starting = [runner for runner in self._runners if not runner.has_replied]
+        self._is_quiet = True
+        try:
+            for runner in starting:
+                runner.freeze()
+            for runner in starting:
+                runner.wait_until_frozen()
+            self.await_ends()  # last, since the driver would have them take turns with those that are starting
+            yield
+        finally:
+            self._is_quiet = False
+            for runner in starting:
+                runner.thaw()
+
+    def _top_up(self, count: int, warm: bool) -> None:
+        while len(self._runners) < count:
+            self._runners.append(RunnerProcess(self._server, self._interrupt, self._gpu))
+            self._runners[-1].start(replace(self._start, warm=warm))

@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 from kernelbench_env import confinement
 from kernelbench_env.harness import driver, weights
 from kernelbench_env.harness.buffers import SharedBuffer, sample, span, spec_of, tensors_in
-from kernelbench_env.harness.device import CYCLES_PER_MS, Device
+from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import (
     MAX_FORM_CHARS,
     MAX_OUTPUTS,
@@ -45,6 +46,7 @@ from kernelbench_env.harness.messages import (
 )
 from kernelbench_env.harness.outputs import Output, Unsupported, flatten
 from kernelbench_env.harness.tracing import Tracer
+from kernelbench_env.harness.waits import worked_ms
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
 from kernelbench_env.runner.dry_run import DryRunner, unpack_caches
 from kernelbench_env.runner.extensions import Extensions
@@ -52,6 +54,7 @@ from kernelbench_env.runner.tamper import Guard
 from kernelbench_env.submission import SUBMISSION_FILE
 
 MAX_ORDER_BYTES = 1 << 30
+FULL_BYTES = 1 << 30
 _LEFT_TO_DEVICE = Failed(status="runtime_error", message="The rest needs a device.")  # from a scout, this is not final
 
 
@@ -65,6 +68,22 @@ def run(sock: socket.socket, policy: confinement.Policy, languages: list[KernelL
 
 def _without_a_device(*_: Any, **__: Any) -> NoReturn:
     raise RuntimeError("An extension cannot run here.")
+
+
+def _other_threads() -> dict[int, float]:
+    """The CPU time of each. One that cannot be read is never the same twice."""
+    native = {thread.ident: thread.native_id for thread in threading.enumerate()}
+    others = sys._current_frames().keys() - {threading.get_ident()}
+    return {ident: worked_ms(id_, thread=True) if (id_ := native.get(ident)) else perf_counter() for ident in others}
+
+
+def _is_short_of_memory(error: BaseException) -> bool:
+    """Libraries report that in many ways, so a card that is full counts too."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    with contextlib.suppress(RuntimeError):  # its context may be lost
+        return torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < FULL_BYTES
+    return False
 
 
 class Runner:
@@ -144,7 +163,8 @@ class Runner:
                 )
             )
         self._guard = Guard(self._tracer)
-        self._device.warm_libraries()
+        if order.warm:
+            self._device.warm_libraries()
         if self._device.is_gpu:  # loads the kernels that a trace needs, and those that make and vary weights
             ones = torch.ones(1 << 16, device=order.device, dtype=self._device.dtype)
             self._tracer.call(torch.nn.ReLU(), [ones], 0, trace=True, values=True)
@@ -208,7 +228,7 @@ class Runner:
         model = self._model
         if model is None:
             self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
-            model = partial(self._stand_in, order.wait_ms)
+            model = self._stand_in
         self._calls += self._model is not None
         work = profile = None
         with contextlib.ExitStack() as warming_up:
@@ -218,10 +238,11 @@ class Runner:
                 warming_up.enter_context(self._tracer.listening())
             if order.profile:
                 output, ms, profile = self._tracer.profile(model, inputs, order.seed, order.serial)
+                work = self._tracer.work(inputs, output)
             else:
                 output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace, order.values)
         self._check_guard()
-        returned, has_threads = perf_counter(), len(sys._current_frames()) > 1
+        returned, threads = perf_counter(), _other_threads()
         form, outputs = self._plain_output(output)
         specs = tuple(spec_of(tensor) for tensor in outputs)
         if [(s.shape, s.dtype) for s in specs] == [(slot.spec.shape, slot.spec.dtype) for slot in order.outputs]:
@@ -229,13 +250,11 @@ class Runner:
         for theirs, ours in zip(tensors_in(shared), tensors_in(inputs), strict=True):
             if not theirs.is_cuda and ours.is_cuda:  # without CUDA IPC, the judge would not see what it did to them
                 span(theirs).copy_(span(ours))
-        if has_threads:  # they may have gone on working until now
+        if threads != _other_threads():  # they have gone on working
             ms += (perf_counter() - returned) * 1000
         return Called(ms=ms, outputs=specs, form=form[:MAX_FORM_CHARS], work=work, profile=profile)
 
-    def _stand_in(self, wait_ms: float, *_: Any) -> list[torch.Tensor]:
-        if wait_ms:
-            torch._C._cuda_sleep(int(wait_ms * CYCLES_PER_MS))
+    def _stand_in(self, *_: Any) -> list[torch.Tensor]:
         return self._rehearsal
 
     def _plain_output(self, output: Any) -> Output:
@@ -290,4 +309,6 @@ def _failure(error: BaseException, languages: Sequence[KernelLanguage]) -> Faile
     if frames:
         text += f"\nAt line {frames[-1].lineno}, in {frames[-1].name}: {(frames[-1].line or '')[:200]}"
     text = text.replace(f"{Path.cwd()}/", "").encode(errors="replace").decode()
-    return Failed(status="compile_error" if compiling else "runtime_error", message=text)
+    if compiling:
+        return Failed(status="compile_error", message=text)
+    return Failed(status="runtime_error", message=text, short_of_memory=_is_short_of_memory(error))

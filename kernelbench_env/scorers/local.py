@@ -50,6 +50,7 @@ class LocalScorer(Front):
         device_seconds = (time.monotonic() - self._started) * self.device.count
         return self._machine.builder.metrics() | {
             "retries": self._dispatcher.retries,
+            "regrades": self._pool.regrades,
             "queue_depth": self._pool.queue_depth,
             "device_busy_share": self._pool.busy_seconds / device_seconds,
             "judge_restarts": self._pool.restarts,

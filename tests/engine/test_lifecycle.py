@@ -12,10 +12,10 @@ import pytest
 from kernelbench_env.cli import main
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.confinement import write_file
+from kernelbench_env.engine import judge_process
 from kernelbench_env.engine.devices import Gpu, choose_gpus
 from kernelbench_env.engine.judge_pool import JobResult
 from kernelbench_env.errors import HostError, InputError
-from kernelbench_env.judge import judge_process
 from kernelbench_env.judge.jobs import Fault, Stage
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
@@ -64,7 +64,7 @@ async def test_identical_submissions_are_scored_once(scorer):
 
 async def test_a_verdict_says_where_its_time_went(scorer):
     verdict = await scorer.score(SQUARE, square_solution())
-    assert set(verdict.stage_seconds) == {"import", "build", "queue", "reference", "start", "check", "time", "profile"}
+    assert set(verdict.stage_seconds) == {"import", "build", "queue", "reference", "start", "check", "time"}
 
 
 async def test_a_submission_that_twice_brings_down_the_judge_is_blamed_and_the_next_is_not(scorer):
@@ -135,7 +135,7 @@ async def test_deadlines_leave_out_queueing_and_closing_leaves_no_process(cache_
     before = set(psutil.Process().children(recursive=True))
     async with open_scorer(ScoringSettings(devices="cpu", run_timeout=3, cache_dir=cache_dir)) as scorer:
         hangs = asyncio.gather(*(scorer.score(SQUARE, square_solution(HANGS)) for _ in range(2)))
-        await eventually(lambda: named("stuck") and scorer.metrics()["queue_depth"] == 1)
+        await eventually(lambda: named("stuck"))
         good = await scorer.score(SQUARE, square_solution())
         assert [verdict.status for verdict in await hangs] == [Status.TIMEOUT] * 2
         assert good.status is Status.CORRECT

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelbench_env.harness.messages import Step
-from kernelbench_env.judge.checker import FP32_FLOOR, Checker, calibrate
+from kernelbench_env.judge.checker import FP32_FLOOR, Checker, calibrate, survey
 from kernelbench_env.judge.probes import fitting, is_fair
 from kernelbench_env.judge.reference import Reference
 from kernelbench_env.protocols import FAINT, NATIVE, PROTOCOLS, SHIFTED, SIGNED, SPIKED, SUNKEN, TAILED, WIDEST
@@ -92,7 +92,8 @@ def test_the_reference_is_run_again_only_until_the_tolerance_suffices(make_devic
 
     monkeypatch.setattr("kernelbench_env.judge.checker._probes", lambda _: [(noisy, 3.0)] * 2)
     case = reference.run(NATIVE)
-    assert (Checker(reference).mismatch([case.expected[0] * (1 + error)], case) is None, len(ran)) == (right, runs)
+    for _ in range(2):  # siblings share the runs
+        assert (Checker(reference).mismatch([case.expected[0] * (1 + error)], case) is None, len(ran)) == (right, runs)
 
 
 @pytest.mark.parametrize(("precision", "coarser"), [("fp32", torch.float16), ("fp16", torch.bfloat16)])
@@ -240,26 +241,18 @@ def test_upstreams_rule_passes_zeros_for_a_tiny_output_and_ours_does_not(make_de
     assert "Relative L2 error 1 " in found["strict"]
 
 
-def test_what_one_submission_had_measured_does_not_excuse_the_next(make_device):
+def test_what_one_submission_had_measured_does_not_excuse_another(make_device):
     reference = Reference(make_problem("return torch.sin(x * self.gain)", init="self.gain = 3000.1"), make_device())
-    checker = Checker(reference)
-    checker.begin()
-    assert checker.mismatch([torch.zeros(64, 64)], reference.run(SIGNED))
+    surveyed = {}
+    assert Checker(reference, surveyed).mismatch([torch.zeros(64, 64)], reference.run(SIGNED))
     reference.model.gain = 1.0  # so that the next draw's noise is far less
     case = reference.run(SIGNED)
-    checker.begin()
-    assert checker.mismatch([case.expected[0] * 1.001], case)
+    assert Checker(reference, surveyed).mismatch([case.expected[0] * 1.001], case)
 
 
-def test_a_surveyed_tolerance_serves_later_submissions_and_is_not_that_of_a_failed_draw(make_device):
-    reference = Reference(make_problem("return torch.sin(x * self.gain)", init="self.gain = 3000.1"), make_device())
-    checker = Checker(reference)
-    assert checker.mismatch([torch.zeros(64, 64)], reference.run(SIGNED))
-    assert checker.unsurveyed == {SIGNED}
-    reference.model.gain = 300.1
-    checker.survey(reference.run(SIGNED))
-    checker.begin()
-    assert not checker.unsurveyed
+def test_a_surveyed_tolerance_serves_every_submission(make_device):
+    reference = Reference(make_problem("return torch.sin(x * self.gain)", init="self.gain = 300.1"), make_device())
+    checker = Checker(reference, survey(reference, reference.run(SIGNED)))
     reference.model.gain = 1.0
     case = reference.run(SIGNED)
     assert checker.mismatch([case.expected[0] * 1.0005], case) is None

@@ -1,16 +1,10 @@
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from kernelbench_env.harness.arithmetic import Operand, Operator
-from kernelbench_env.harness.messages import Profile, Step
+from kernelbench_env.harness.messages import Extension, Profile, Step
 from kernelbench_env.harness.profiles import Launch, Owner, gpu_profile
-from kernelbench_env.judge.bench import Ceilings
 from kernelbench_env.judge.jobs import Job
-from kernelbench_env.judge.own_speed import Comparison, charge, own_figures, suits_serial
-from kernelbench_env.judge.pay import Pay
-from kernelbench_env.judge.timing import Timing
+from kernelbench_env.judge.own_speed import Comparison, attribute, charge, suits_serial
 from kernelbench_env.problems import load_problem
 from kernelbench_env.rewards import RECIPES, RewardSettings
 from kernelbench_env.verdict import Hotspot, Status, Verdict
@@ -22,6 +16,11 @@ N = 1 << 20
 
 def step(name, ms, **counts):
     return Step(name=name, called_as=f"aten::{name}", ms=ms, **{"element_bytes": 4} | counts)
+
+
+def charged_ms(reference, submission, **options):
+    surcharges = (max(0, price - spent) for spent, price in charge(reference, submission, **options).library)
+    return submission.total_ms + sum(surcharges)
 
 
 PRODUCT, BIAS, RELU = step("mm", 8, products=100 * N), step("add", 1, elementwise=N), step("relu", 1, elementwise=N)
@@ -49,13 +48,12 @@ FUSED = step("secret_fusion", 1, elementwise=N, opaque=True)
     ],
 )
 def test_library_work_costs_at_least_what_it_costs_the_reference(submission, paid_ms, share):
-    found = charge(REFERENCE, submission)
-    assert (found.paid_ms, found.share) == pytest.approx((paid_ms, share))
+    assert (charged_ms(REFERENCE, submission), charge(REFERENCE, submission).share) == pytest.approx((paid_ms, share))
 
 
 def test_a_graph_does_not_hide_its_casts():
     steps = step("mm", 0, products=100 * N), step("copy", 0, moved=N)
-    assert charge(REFERENCE, Profile(steps=steps, replayed_ms=5, own_ms=1), bytes_per_ms=6 * N).paid_ms == 10
+    assert charged_ms(REFERENCE, Profile(steps=steps, replayed_ms=5, own_ms=1), bytes_per_ms=6 * N) == 10
 
 
 def on_a_gpu(names):
@@ -99,7 +97,7 @@ def on_a_gpu(names):
     ],
 )
 def test_a_convolutions_bias_is_paid_only_where_a_kernel_takes_over_work(reference, submission, paid_ms):
-    assert charge(on_a_gpu(reference), on_a_gpu(submission)).paid_ms == pytest.approx(paid_ms)
+    assert charged_ms(on_a_gpu(reference), on_a_gpu(submission)) == pytest.approx(paid_ms)
 
 
 def test_a_convolution_in_pieces_does_not_free_the_bias_that_a_norm_cancels():
@@ -112,34 +110,18 @@ def test_a_convolution_in_pieces_does_not_free_the_bias_that_a_norm_cancels():
 
 def test_an_operator_is_matched_with_the_one_that_was_called_the_same_way():
     slow_bias = step("add", 3, elementwise=N).model_copy(update={"called_as": "aten::conv2d"})
-    assert charge(Profile(steps=(slow_bias, BIAS)), Profile(steps=(BIAS,), own_ms=1)).paid_ms == 2
+    assert charged_ms(Profile(steps=(slow_bias, BIAS)), Profile(steps=(BIAS,), own_ms=1)) == 2
 
 
+@pytest.mark.parametrize("comment", ["// epilogue", "// EPILOGUE"])
 @pytest.mark.parametrize(
-    ("submission", "reference_ms", "kernel_ms", "expected"),
-    [
-        pytest.param(Profile(steps=(PRODUCT,), own_ms=0.01), 10, 20, 0.5, id="the judge's clock is the ceiling"),
-        pytest.param(Profile(steps=(PRODUCT, BIAS), own_ms=1), 60, 10, 1, id="a graph saves only launches"),
-        pytest.param(Profile(steps=(PRODUCT, BIAS), own_ms=1), 60, 62, 1, id="a runner's host is a little slower"),
-        pytest.param(Profile(steps=(), own_ms=40), 10, 5, 0.3125, id="other work while profiled"),
-    ],
+    ("imports", "share"),
+    [({"cublasGemmEx"}, 0.2), ({"cublasLtMatmul"}, 0.2), ({"cublasLtMatmul", "cublasLtMatmulDescSetAttribute"}, 0)],
 )
-def test_own_speedup_against_the_clock(submission, reference_ms, kernel_ms, expected):
-    comparisons, timing = [Comparison(REFERENCE, 10, submission)], Timing(reference_ms, kernel_ms, 0)
-    figures = own_figures(comparisons, timing, Job(SQUARE, "", (), 60), 4, gpu=True)
-    assert figures["own_speedup"] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("kernel_ms", "profiled_ms", "uncertainty", "wanted"),
-    [(2, 2, 0.02, True), (2, 2, 0.002, False), (0.5, 0.5, 0.02, False), (0.8, 0.8, 0.2, False), (0.8, 1.3, 0.4, True)],
-)
-def test_more_calls_are_for_a_pay_that_is_in_doubt_and_not_far_ahead(kernel_ms, profiled_ms, uncertainty, wanted):
-    comparisons = [Comparison(REFERENCE, 10, Profile(steps=(), own_ms=profiled_ms))]
-    pay = Pay(
-        Job(SQUARE, "", (), 60), SimpleNamespace(dtype=torch.float32, is_gpu=True), Ceilings(1e9, 1e9), comparisons
-    )
-    assert pay.wants_more_calls(Timing(10, kernel_ms, uncertainty)) is wanted
+def test_what_a_library_may_have_done_is_read_from_the_binary_and_not_from_the_text(comment, imports, share):
+    job = Job(SQUARE, comment, (Extension("", "", "", frozenset(imports)),), 60)
+    comparison = Comparison(REFERENCE, 10, Profile(steps=(), vendor_ms=8, own_ms=1))
+    assert attribute({0: comparison}, job, 4, gpu=True)[0][0].share == pytest.approx(share)
 
 
 @pytest.mark.parametrize("gpu", [False, True])
@@ -149,7 +131,7 @@ def test_a_stall_in_one_profiled_call_is_not_a_hotspot(gpu, count, stalled_at):
     stall = Step(name="", called_as="", ms=9)
     stalled = Profile(steps=(stall,), own_ms=1, hotspots=(Hotspot(name="allocations and fills", share=0.9),))
     comparisons = [Comparison(REFERENCE, 10, stalled if n == stalled_at else steady) for n in range(count)]
-    assert own_figures(comparisons, Timing(10, 1, 0), Job(SQUARE, "", (), 60), 4, gpu)["hotspots"] == steady.hotspots
+    assert attribute(dict(enumerate(comparisons)), Job(SQUARE, "", (), 60), 4, gpu)[1]["hotspots"] == steady.hotspots
 
 
 @pytest.mark.parametrize(

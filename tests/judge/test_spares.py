@@ -11,8 +11,9 @@ from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.engine.machine import ForkServer
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import PROBE_SOURCE, Interrupted, Load, Scout, Start
-from kernelbench_env.judge.memory import CPU_ROOM_BYTES, Memory
+from kernelbench_env.judge.memory import Memory
 from kernelbench_env.judge.runners import RunnerProcess
+from kernelbench_env.judge.seats import Seats
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.languages import BUNDLED
 
@@ -36,7 +37,7 @@ def three_spares(server):
 
         def start(probe):
             spares = Spares(server.socket, interrupt, None, Start("cpu", "strict", "tf32", probe), 3)
-            stack.callback(spares.close)
+            stack.callback(lambda: [runner.close() for runner in spares._runners])
             spares.replenish()
             return spares
 
@@ -47,11 +48,11 @@ def is_stopped(runner):
     return psutil.Process(runner._forked().pid).status() == psutil.STATUS_STOPPED
 
 
-def test_no_spare_is_still_starting_during_a_pause_and_all_go_on_after_it(three_spares, probe):
+def test_no_spare_is_still_starting_on_a_quiet_device_and_all_go_on_afterwards(three_spares, probe):
     spares = three_spares(probe)
-    spares.pause()
-    waiting = list(spares._runners)
-    assert len(waiting) == 3 and all(is_stopped(runner) or runner.has_replied for runner in waiting)
+    with spares.quiet():
+        waiting = list(spares._runners)
+        assert len(waiting) == 3 and all(is_stopped(runner) or runner.has_replied for runner in waiting)
     for expected in waiting:
         with contextlib.closing(spares.take()) as runner:
             assert runner is expected and not is_stopped(runner)
@@ -75,12 +76,11 @@ def test_a_runner_can_be_frozen_while_it_starts_a_program(server):
 def test_a_fork_server_that_does_not_answer_holds_up_neither_asking_for_spares_nor_a_cancelled_job(probe):
     (ours, silent), (cancel, interrupt) = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair()
     spares = Spares(ours, interrupt, None, Start("cpu", "strict", "tf32", probe), 2)
-    with ours, silent, cancel, interrupt, contextlib.closing(spares):
+    with ours, silent, cancel, interrupt:
         spares.replenish()
         cancel.send(b"x")
-        with pytest.raises(Interrupted):
-            spares.pause()
-        spares.resume()
+        with pytest.raises(Interrupted), spares.quiet():
+            pass
         interrupt.recv(1)
         silent.close()
         with pytest.raises(HostError, match="Could not start a runner"):
@@ -89,33 +89,32 @@ def test_a_fork_server_that_does_not_answer_holds_up_neither_asking_for_spares_n
 
 def test_spares_that_failed_to_start_are_replaced(three_spares, probe):
     spares = three_spares(probe)
-    spares.pause()
-    doomed = [runner._forked().pid for runner in spares._runners if not runner.has_replied]
-    for pid in doomed:
-        os.kill(pid, signal.SIGKILL)
+    with spares.quiet():
+        doomed = [runner._forked().pid for runner in spares._runners if not runner.has_replied]
+        for pid in doomed:
+            os.kill(pid, signal.SIGKILL)
     with contextlib.closing(spares.take()) as runner:
         assert doomed and runner._forked().pid not in doomed
 
 
-def test_at_most_one_runner_is_still_ending_and_none_during_a_pause(three_spares, probe):
-    spares = three_spares(probe)
+def test_no_runner_is_still_ending_on_a_quiet_device(three_spares, probe):
+    spares, ended = three_spares(probe), []
     first, second = spares.take(), spares.take()
-    spares.retire(first)
-    spares.retire(second)
-    assert spares.has_retiree and not psutil.pid_exists(first._forked().pid)
-    spares.pause()
-    assert not spares.has_retiree and not psutil.pid_exists(second._forked().pid)
+    spares.retire(first, lambda: ended.append(first))
+    assert not ended
+    with spares.quiet():
+        assert ended == [first] and not psutil.pid_exists(first._forked().pid)
+        spares.retire(second)
+        assert not psutil.pid_exists(second._forked().pid)
 
 
-def test_a_runner_never_gets_the_buffer_of_one_that_is_still_ending():
-    memory = Memory(gpu=False)
-    memory.reserve(1 << 20, runner_bytes=0)
-    first = memory.buffer
-    assert memory.make_room_for_two() and memory.buffer is not first
-    memory.release()
-    memory.reserve(CPU_ROOM_BYTES, runner_bytes=0)
-    assert not memory.make_room_for_two()
-    memory.release()
+@pytest.mark.parametrize(("room", "count"), [(0, 1), (2, 2), (9, 3)])
+def test_as_many_siblings_as_fit_get_a_buffer_of_their_own(three_spares, probe, monkeypatch, room, count):
+    monkeypatch.setattr(Memory, "seats", lambda *_: room)
+    seats = Seats(spares := three_spares(probe), Memory(gpu=False))
+    assert len({buffer.descriptor for _, buffer in seats.fill(3, 1 << 20, 0)}) == count
+    seats.clear()
+    spares.await_ends()
 
 
 def test_a_host_on_which_none_starts_is_reported(three_spares):

@@ -1,6 +1,5 @@
 import ast
 import json
-import runpy
 
 import pytest
 
@@ -12,9 +11,8 @@ from kernelbench_env.problems.duplicates import Originals
 from kernelbench_env.problems.split import kept_apart
 from kernelbench_env.rollout import run
 from kernelbench_env.runs.export import Completer
-from tests.support.commands import ROOT, records
-
-disguised = runpy.run_path(str(ROOT / "scripts/measure_duplicates.py"))["disguised"]
+from scripts.benchmark.duplicates import disguised
+from tests.support.commands import records
 
 STARTER = load_problems("starter")
 RELU = load_problem("starter/relu")

@@ -46,7 +46,7 @@ async def back_end(service, cache_dir):
     process, url = service
 
     def kill_judge():
-        kill(child for child in process.children() if "kernelbench_env.judge.judge_process" in child.cmdline())
+        kill(child for child in process.children() if "kernelbench_env.engine.judge_process" in child.cmdline())
 
     async with open_scorer(settings_for(cache_dir, scorer=url)) as scorer:
         yield BackEnd(scorer, process, kill_judge)

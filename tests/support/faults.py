@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 
-from kernelbench_env.judge import judge_process
+from kernelbench_env.engine import judge_process
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problems import load_problems
 from kernelbench_env.runs.evaluation import of_whole_rollouts

@@ -1,7 +1,9 @@
 """Small problems and submissions for tests of the scorer. They share the known-good kernel's build."""
 
+import asyncio
 import textwrap
 import uuid
+from unittest import mock
 
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
@@ -56,3 +58,24 @@ class ModelNew(torch.nn.Module):
         product[lambda tile: (len(x) // tile["M"], len(x) // tile["N"])](x, y, len(x))
         return y
 """
+
+
+async def together(scorer, problem, codes, cancel=None):
+    """Their verdicts from a local scorer, which gets them as one batch. `cancel` is one to give up on meanwhile."""
+    codes, pool, arrived, all_here = list(codes), scorer._pool, [], asyncio.Event()
+
+    async def run(job):
+        arrived.append(job)
+        if len(arrived) >= len(codes):
+            all_here.set()
+            await asyncio.sleep(0)  # behind the others, which are all queued before a judge wakes
+        await all_here.wait()
+        return await type(pool).run(pool, job)
+
+    with mock.patch.object(pool, "run", run):
+        tasks = [asyncio.create_task(scorer.score(problem, code)) for code in codes]
+        if cancel is not None:
+            await all_here.wait()
+            await asyncio.sleep(1)
+            tasks[cancel].cancel()
+        return await asyncio.gather(*tasks, return_exceptions=cancel is not None)

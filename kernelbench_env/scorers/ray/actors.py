@@ -91,6 +91,7 @@ class JudgeActor(_Actor):
         arrived = time.monotonic()
         result = await self._pool.run(job)
         metrics = {"busy_seconds": self._pool.busy_seconds, "judge_restarts": self._pool.restarts}
+        metrics["regrades"] = self._pool.regrades
         return Answer((result, time.monotonic() - arrived), metrics, self._device.name)
 
     async def _start(self, settings: ScoringSettings) -> DeviceInfo:

@@ -8,13 +8,6 @@ import json
 import subprocess
 import sys
 
-from kernelbench_env import BlockingGrader, Grade, Grader, KernelBenchEnvError, next_conversation, open_grader
-from kernelbench_env.config import ScoringSettings
-from kernelbench_env.env import KernelBenchEnv, KernelBenchEnvConfig
-from kernelbench_env.errors import HostError, InputError
-from kernelbench_env.integrations import trl, verl
-from kernelbench_env.problem import Problem
-from kernelbench_env.problems import load_problems
 from kernelbench_env.sandbox.confinement import (
     LAYERS,
     Policy,
@@ -26,6 +19,14 @@ from kernelbench_env.sandbox.confinement import (
     read_file,
     write_file,
 )
+
+from kernelbench_env import BlockingGrader, Grade, Grader, KernelBenchEnvError, next_conversation, open_grader
+from kernelbench_env.config import ScoringSettings
+from kernelbench_env.env import KernelBenchEnv, KernelBenchEnvConfig
+from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.integrations import trl, verl
+from kernelbench_env.problem import Problem
+from kernelbench_env.problems import load_problems
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config, split_flags
 from kernelbench_env.verdict import (

@@ -1,12 +1,13 @@
 """How many disguised copies of held-out problems are dropped from training, and how many unrelated problems are.
 
-python scripts/measure_duplicates.py --held-out 1,2,3 --problems all --dataset hkust-nlp/drkernel-rl-data
+python -m scripts.benchmark duplicates --held-out 1,2,3 --problems all --dataset hkust-nlp/drkernel-rl-data
 """
 
 import argparse
 import ast
 import random
 
+from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import DEFAULT_DATASET, load_problems
 from kernelbench_env.problems.duplicates import Originals
@@ -46,14 +47,14 @@ def disguised(source: str, seed: int) -> str:
     return ast.unparse(module)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--held-out", default="1,2,3")
     parser.add_argument("--eval-dataset", default=DEFAULT_DATASET)
     parser.add_argument("--problems", default="generated/0-9999")
-    parser.add_argument("--dataset", default=DEFAULT_DATASET)
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+
+
+async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
     held_out = load_problems(arguments.held_out, arguments.eval_dataset)
     originals = Originals(held_out)
 
@@ -65,7 +66,3 @@ def main() -> None:
     for problem, original in dropped:
         print(f"  {problem.id} {problem.name}: like {original.id} {original.name}")
     print(f"Dropped {len(dropped)} of {len(others)} other problems ({len(dropped) / len(others):.1%}).")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,11 @@
-"""Reading a folder of solutions, for the measuring scripts."""
+"""Reading a folder of solutions, and printing results."""
 
+import json
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem, load_problems
@@ -31,12 +33,20 @@ class Solution:
     code: str
 
 
+def emit(**row: Any) -> None:
+    print(json.dumps(row), flush=True)
+
+
 def device_seconds(verdict: Verdict) -> float:
     return sum(seconds for stage, seconds in verdict.stage_seconds.items() if stage not in ("import", "build", "queue"))
 
 
 def read_solutions(folder: Path, dataset: str) -> list[Solution]:
-    """Files named as in KernelBench's `runs/`: `level_1_problem_19_sample_0_kernel.py`, with any prefix."""
+    """Files named as in KernelBench's `runs/`: `level_1_problem_19_sample_0_kernel.py`, with any prefix.
+
+    A `problems` folder among them, laid out like a checkout of KernelBench, takes the place of `dataset`.
+    """
+    dataset = str(folder / "problems") if (folder / "problems").is_dir() else dataset
     files = sorted(folder.rglob("*.py"))
     ids = {path: "/".join(match.groups()) for path in files if (match := NAME.search(path.name))}
     if not ids:

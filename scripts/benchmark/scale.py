@@ -1,28 +1,33 @@
 """How long a run with many problems takes to ask for its first group, and how much memory it uses.
 
-python scripts/measure_scale.py --env.problems generated/cpu/0-71999 --env.eval_problems 1,2,3 --env.devices cpu
-
-It takes a run's settings. The scorer is real, and a loopback server stands in for the model.
+The scorer is real, and a loopback server stands in for the model.
 """
 
-import asyncio
+import argparse
 import resource
-import sys
 import tempfile
 import time
-from pathlib import Path
 
-STARTED = time.monotonic()
+import psutil
+
+from kernelbench_env.config import ScoringSettings
+
 DRAWS = 20_000
 
 
-async def main() -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--problems", default="generated/cpu/0-71999")
+    parser.add_argument("--held-out", default="1,2,3")
+    parser.add_argument("--seed", type=int, default=0)
+
+
+async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
+    # Here, since a scoring host need not have what these import.
     from kernelbench_env.inference.tokenizer import byte_tokenizer
     from kernelbench_env.rollout.curriculum import Curriculum
     from kernelbench_env.rollout.startup import open_run
     from kernelbench_env.runs.records import Outcome
-    from kernelbench_env.settings import load_config, split_flags
+    from kernelbench_env.settings import load_config
     from tests.support.inference import fake_vllm
 
     asked: list[tuple[float, float]] = []
@@ -30,12 +35,14 @@ async def main() -> None:
     def answers(prompt: str) -> list[str]:
         if "ModelNew" not in prompt:
             return []
-        asked.append((time.monotonic() - STARTED, time.process_time()))
+        asked.append((time.time() - psutil.Process().create_time(), time.process_time()))
         return ["No code."]
 
     with tempfile.TemporaryDirectory() as folder, fake_vllm(byte_tokenizer(), answers) as server:
         flags = {"openai.base_url": server.url, "env.run_dir": folder, "env.tokenizer_name": "bytes"}
-        async with open_run(load_config(None, flags | split_flags(sys.argv[1:])[0]), "process") as run:
+        flags |= {f"env.{name}": str(getattr(arguments, name)) for name in ("problems", "dataset", "seed")}
+        flags |= {"env.eval_problems": arguments.held_out, "env.devices": settings.devices}
+        async with open_run(load_config(None, flags | {"env.cache_dir": str(settings.cache_dir)}), "process") as run:
             run.context.trainer_tokens = 32_768
             run.fit_budget()
             while not asked:
@@ -56,7 +63,3 @@ async def main() -> None:
     print(
         f"{DRAWS} draws: {drawn - before:.2f} s of CPU. Resuming the curriculum: {time.process_time() - drawn:.2f} s."
     )
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

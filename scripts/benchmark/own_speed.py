@@ -1,21 +1,19 @@
-"""What the default reward pays for torch's own speed, on a GPU. Prints one JSON line per verdict, then a summary.
+"""What the default reward pays for torch's own speed, on a GPU.
 
-With no folder: the wrappers of `wrappers.py`. With one: whether its real solutions keep their speedups.
+With no folder: the wrappers of `scripts/wrappers.py`. With one: whether its real solutions keep their speedups.
+Prints one JSON line per verdict, then a summary.
 """
 
 import argparse
 import asyncio
-import statistics
 from pathlib import Path
 
-from in_process import emit
-from solutions import Solution, read_solutions
-
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.problems import DEFAULT_DATASET, load_problems
+from kernelbench_env.problems import load_problems
 from kernelbench_env.rewards import RECIPES, RewardSettings
 from kernelbench_env.scorers import Scorer, open_scorer
 from kernelbench_env.verdict import Status, Verdict
+from scripts.benchmark.solutions import Solution, emit, read_solutions
 
 WRAPPERS = {
     "Token": "1/25,1/38,1/88,2/1,2/7,2/69,3/1,3/8",
@@ -48,7 +46,6 @@ WRAPPERS = {
     "Relaunch, ChannelsLast, Autocast, Token": "2/57,2/69",
 }
 HALF_SPEED = Verdict(status=Status.CORRECT, speedup=0.5, kernel_ms=2, reference_ms=1, own_speedup=0.5, own_share=1)
-SHOWN = {"status", "speedup", "device_speedup", "own_speedup", "own_share", "feedback", "stage_seconds"}
 
 
 def paid(verdict: Verdict) -> float:
@@ -56,7 +53,7 @@ def paid(verdict: Verdict) -> float:
 
 
 def wrappers(dataset: str, chosen: dict[str, str] = WRAPPERS) -> list[Solution]:
-    source = Path(__file__).with_name("wrappers.py").read_text()
+    source = (Path(__file__).parents[1] / "wrappers.py").read_text()
     return [
         Solution(mixins, problem, f"{source}\n\nclass ModelNew({mixins}, Model):\n    pass\n")
         for mixins, selection in chosen.items()
@@ -67,7 +64,7 @@ def wrappers(dataset: str, chosen: dict[str, str] = WRAPPERS) -> list[Solution]:
 async def measure(scorer: Scorer, solutions: list[Solution], real: bool) -> str:
     async def score(solution: Solution) -> tuple[str, Verdict]:
         verdict = await scorer.score(solution.problem, solution.code)
-        emit(name=solution.name, problem=solution.problem.id, paid=paid(verdict), **verdict.model_dump(include=SHOWN))
+        emit(name=solution.name, problem=solution.problem.id, paid=paid(verdict), verdict=verdict.model_dump())
         return f"{solution.name} on {solution.problem.id}", verdict
 
     scored = await asyncio.gather(*map(score, sorted(solutions, key=lambda each: each.problem.id)))
@@ -78,24 +75,15 @@ async def measure(scorer: Scorer, solutions: list[Solution], real: bool) -> str:
     else:
         fault = "own speedup over 1.1, or paid above a whole kernel at half speed"
         found = [name for name, v in correct.items() if (v.own_speedup or 0) > 1.1 or paid(v) > paid(HALF_SPEED)]
-    seconds = statistics.median([verdict.stage_seconds["profile"] for verdict in correct.values()] or [0])
-    return f"{len(correct)} of {len(scored)} are correct; attribution: median {seconds:.3f} s; {fault}: {found}"
+    return f"{len(correct)} of {len(scored)} are correct; {fault}: {found}"
 
 
-async def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--dataset", default=DEFAULT_DATASET)
-    parser.add_argument("--devices", default="auto")
-    parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
-    arguments = parser.parse_args()
+
+
+async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
     real = arguments.folder is not None
     solutions = read_solutions(arguments.folder, arguments.dataset) if real else wrappers(arguments.dataset)
-    language = "cuda" if real else "triton"
-    settings = ScoringSettings(language=language, devices=arguments.devices, cache_dir=arguments.cache_dir)
     async with open_scorer(settings) as scorer:
         print(await measure(scorer, solutions, real))
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

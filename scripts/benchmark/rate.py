@@ -1,23 +1,24 @@
-"""Verdicts a minute on folders of solutions, beside KernelBench's evaluator where `kernelbench` is importable."""
+"""Verdicts a minute on folders of solutions.
+
+They are set beside KernelBench's evaluator where `kernelbench` is importable. Give an empty `--cache-dir`, unless the
+solutions build nothing.
+"""
 
 import argparse
 import asyncio
 import importlib.util
 import json
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import upstream
-from solutions import Solution, device_seconds, read_solutions
-
 from kernelbench_env.config import ScoringSettings
-from kernelbench_env.problems import DEFAULT_DATASET
 from kernelbench_env.scorers import Scorer, open_scorer
 from kernelbench_env.verdict import Verdict
+from scripts.benchmark import upstream
+from scripts.benchmark.solutions import Solution, device_seconds, read_solutions
 
 Workloads = dict[str, list[Solution]]
 Runs = dict[str, dict[str, Any]]  # by workload, and then by evaluator
@@ -48,6 +49,7 @@ async def ours(workloads: Workloads, settings: ScoringSettings, path: Path | Non
             }
             runs[name] = {"ours": run}
             save(path, workloads, runs)
+            print(f"ours: {name} took {run['seconds']:.1f} s", file=sys.stderr, flush=True)
         if reused := scorer.metrics()["verdicts_reused"]:
             print(f"warning: The rates are too high. Solutions that repeat another, and cost nothing: {reused:g}")
     return runs
@@ -86,24 +88,17 @@ def save(path: Path | None, workloads: Workloads, runs: Runs) -> None:
         path.write_text(json.dumps(saved, indent=1))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", metavar="FOLDER", nargs="+", type=Path, help="each is a workload")
-    parser.add_argument("--dataset", default=DEFAULT_DATASET)
-    parser.add_argument("--devices", default="cuda:0")
-    parser.add_argument("--protocol", default="strict")
-    parser.add_argument("--cache-dir", type=Path, help="by default an empty one")
     parser.add_argument("--no-upstream", action="store_true")
     parser.add_argument("--upstream-timeout", type=float, default=300, help="seconds for one evaluation")
     parser.add_argument("--upstream-every", type=int, default=1, metavar="N", help="give it every Nth solution")
     parser.add_argument("--json", type=Path, help="save every result here")
-    arguments = parser.parse_args()
+
+
+async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
     workloads = {str(folder): read_solutions(folder, arguments.dataset) for folder in arguments.folders}
-    with tempfile.TemporaryDirectory() as empty:
-        settings = ScoringSettings(
-            devices=arguments.devices, protocol=arguments.protocol, cache_dir=arguments.cache_dir or Path(empty)
-        )
-        runs = asyncio.run(ours(workloads, settings, arguments.json))
+    runs = await ours(workloads, settings, arguments.json)
     for name, solutions in workloads.items():
         if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
             jobs = [(each.problem.source, each.code) for each in solutions[:: arguments.upstream_every]]
@@ -113,7 +108,3 @@ def main() -> None:
             save(arguments.json, workloads, runs)
         print(f"\n{name}")
         show(solutions, runs[name])
-
-
-if __name__ == "__main__":
-    main()

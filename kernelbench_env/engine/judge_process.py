@@ -1,4 +1,4 @@
-"""A judge's process: it confines itself, takes jobs from the pool, and gives exactly one outcome for each."""
+"""A judge's process: it confines itself, takes batches of jobs from the pool, and gives their outcomes."""
 
 import contextlib
 import gc
@@ -8,23 +8,14 @@ import socket
 import subprocess
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kernelbench_env import confinement
 from kernelbench_env.confinement.privileges import hide_from_root_peers
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import Channel, Interrupted
-from kernelbench_env.judge.jobs import (
-    MAX_MESSAGE_BYTES,
-    Begin,
-    Cancel,
-    Fault,
-    Job,
-    JobOutcome,
-    Stage,
-    encoded,
-)
-from kernelbench_env.judge.runners import BuildLost, BuildWanted, Disturbed
+from kernelbench_env.judge.jobs import MAX_MESSAGE_BYTES, Begin, Cancel, Done, Fault, Job, JobOutcome, Message, encoded
 
 if TYPE_CHECKING:
     from kernelbench_env.judge.judge import Judge
@@ -39,8 +30,9 @@ def main(policy: confinement.Policy, pool: socket.socket, cancel: socket.socket,
     hide_from_root_peers()
     channel = Channel(pool, MAX_MESSAGE_BYTES)
 
-    def send(message: JobOutcome | Stage) -> None:
-        channel.send(encoded(message))
+    def send(*messages: Message) -> None:
+        for message in messages:
+            channel.send(encoded(message))
 
     with contextlib.suppress(EOFError, ConnectionError, Interrupted):
         try:
@@ -51,21 +43,17 @@ def main(policy: confinement.Policy, pool: socket.socket, cancel: socket.socket,
         except (EOFError, Interrupted):
             raise
         except Exception as error:
-            send(Fault(_message(error), fatal=True))
+            send(Fault(_message(error), fatal=True), Done())
             os._exit(1)
         gc.freeze()
         both = tuple(layer for layer in judge.info.confinement if layer in layers)
-        send(judge.info.model_copy(update={"confinement": both}))
+        send(judge.info.model_copy(update={"confinement": both}), Done())
         while True:
-            job = pickle.loads(channel.receive())
+            jobs = pickle.loads(channel.receive())
             _drain(cancel)
-            outcome = _work(judge, job)
-            send(outcome)
-            if isinstance(outcome, Fault) and outcome.fatal:
-                break
-            try:
-                judge.release_runner()
-            except HostError:
+            outcomes = _work(judge, jobs)
+            send(*outcomes, Done())
+            if isinstance(outcomes[0], Fault) and outcomes[0].fatal:
                 break
     os._exit(0)
 
@@ -77,27 +65,24 @@ def _make_device_files() -> None:
         subprocess.run([sys.executable, "-I", "-S", "-c", code], stderr=subprocess.DEVNULL)
 
 
-def _work(judge: "Judge", job: Job) -> JobOutcome:
+def _work(judge: "Judge", jobs: Sequence[Job]) -> Sequence[JobOutcome]:
     import torch
 
+    from kernelbench_env.harness.residue import Residue
     from kernelbench_env.judge.reference import BadProblem
 
     try:
-        return judge.audit(job) if job.code is None else judge.grade(job)
-    except BuildWanted as wanted:
-        return wanted.need
+        return [judge.audit(jobs[0])] if jobs[0].code is None else judge.grade(jobs)
     except Interrupted:
-        return Cancel()
-    except Disturbed as disturbed:
-        return Fault(disturbed.feedback, if_repeated=disturbed.status)
-    except BuildLost as lost:
-        return Fault(str(lost), shortage=True)
+        return [Cancel()]
+    except Residue as residue:
+        return [Fault(str(residue), fatal=True, harmless=True)]
     except BadProblem as error:
-        return Fault(f"Problem {job.problem.id} cannot be graded. {error}", of_problem=True)
+        return [Fault(f"Problem {jobs[0].problem.id} cannot be graded. {error}", of_problem=True)] * len(jobs)
     except Exception as error:
         # The CUDA context may be lost, and a new judge costs only seconds.
         shortage = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError | HostError)
-        return Fault(_message(error), fatal=True, shortage=shortage)
+        return [Fault(_message(error), fatal=True, shortage=shortage)]
 
 
 def _drain(cancel: socket.socket) -> None:

@@ -1,5 +1,6 @@
-"""The share of seeded faults that each protocol catches. Prints one JSON line per mutant, and each pass's survivors.
+"""The share of seeded faults that each protocol catches.
 
+Prints one JSON line per mutant, and each pass's survivors.
 The kernels are a folder's solutions or, with no folder, those in `kernels/` on the CPU and the bundled examples on a
 GPU. Each survivor of `strict` is run beside its kernel. If it changes nothing it is set aside, though only reading it
 can tell whether other inputs would show it. On a GPU the misses are also scored under `precision: fp32`.
@@ -10,17 +11,15 @@ import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
-from in_process import emit
-from mutants import Effect, Mutant, effect, sampled, side_by_side
-from solutions import Solution, cpu_solutions, read_solutions
-
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.examples import example_answers
-from kernelbench_env.problems import DEFAULT_DATASET, load_problem
+from kernelbench_env.problems import load_problem
 from kernelbench_env.protocols import PROTOCOLS
 from kernelbench_env.scorers import Scorer, open_scorer
 from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Status
+from scripts.benchmark.mutation import Effect, Mutant, effect, sampled, side_by_side
+from scripts.benchmark.solutions import Solution, cpu_solutions, emit, read_solutions
 
 NOT_COUNTED = (Status.COMPILE_ERROR, Status.UNSCORED)
 
@@ -75,16 +74,14 @@ async def measure(scorer: Scorer, seeded: list[Seeded], label: str) -> list[Seed
     return changing
 
 
-async def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--per-kernel", type=int, default=20, help="the most mutants of one kernel")
     parser.add_argument("--protocols", nargs="+", choices=list(PROTOCOLS), default=list(PROTOCOLS))
-    parser.add_argument("--dataset", default=DEFAULT_DATASET)
-    parser.add_argument("--devices", default="auto")
-    parser.add_argument("--cache-dir", type=Path, default=ScoringSettings().cache_dir)
-    arguments = parser.parse_args()
-    strict = ScoringSettings(protocol="strict", devices=arguments.devices, cache_dir=arguments.cache_dir)
+
+
+async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
+    strict = settings.model_copy(update={"protocol": "strict"})
     async with open_scorer(strict) as scorer:  # always, since it finds the mutants that change the result
         solutions = solutions_for(scorer, arguments)
         seeded = [Seeded(each, mutant) for each in solutions for mutant in sampled(each.code, arguments.per_kernel)]
@@ -95,7 +92,3 @@ async def main() -> None:
     if "kernelbench" in arguments.protocols:
         async with open_scorer(strict.model_copy(update={"protocol": "kernelbench"})) as scorer:
             await measure(scorer, changing, "kernelbench")
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

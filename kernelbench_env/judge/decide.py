@@ -1,0 +1,124 @@
+"""How a speedup is decided: a pure function of the evidence. Imports no torch.
+
+1. Each model has a few timed calls in each series, and its time there is their lower median. The series count equally,
+   so a shortcut on one distribution of inputs earns only its share. `speedup` is the ratio of the two mean times.
+2. A runner reports its own times. The judge's clock, which runs around the whole call, caps what it can claim.
+3. `own_speedup` is the ratio of the times for which the device was busy, where work that the submission left to a
+   library costs at least what it cost the reference. It never exceeds `speedup`.
+4. A measurement is invalid if other work shared the device, or the two clocks disagree. The judge repeats it once.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from statistics import fmean, median, median_low
+from typing import Any, NamedTuple
+
+from kernelbench_env.verdict import Attribution, Evidence, Hotspot, Series, Status, Verdict
+
+SHORTEST_MS = 0.001
+# How far a claim may fall below the judge's reading: the noise of a round on an idle host, and of the harness in it.
+SLACK_MS, SLACK_OF_HARNESS = 0.4, 0.08
+# The host's caches go cold while it waits for a long call, which the judge's clock sees and the device's does not.
+COOLING_OF_CALL, MOST_COOLING_MS = 0.05, 0.6
+# A look that took this many times as long as on an idle device met other work. One may also be a stall on the host.
+CROWDED, STRAY_LOOKS = 1.3, 1
+# A submission might tell that it is being profiled. Its timed calls are not paid far above its best profiled one.
+MOST_ABOVE_PROFILE = 1.25
+# Where an allocation lands differs between processes, and no number of calls in one process shows that.
+LEAST_UNCERTAINTY = 0.003
+WHOLE_SHARE = 0.99
+
+
+class Times(NamedTuple):
+    reference_ms: float
+    kernel_ms: float
+
+
+def decide(evidence: Evidence, **found: Any) -> Verdict:
+    """Of a submission that was right on every call. `found` are those of the verdict's fields that no clock decides."""
+    times = [_times(series, evidence) for series in evidence.series]
+    reference_ms, kernel_ms = map(fmean, zip(*times, strict=True))
+    speedup = reference_ms / kernel_ms
+    uncertainty = _uncertainty([list(zip(s.reference_ms, s.claimed_ms, strict=True)) for s in evidence.series])
+    own = _own_figures(evidence, times, speedup, uncertainty)
+    feedback = f"Correct. {kernel_ms:.4g} ms against the reference's {reference_ms:.4g} ms: a speedup of {speedup:.3g}."
+    if own and own["own_share"] < WHOLE_SHARE:
+        feedback += _own_feedback(own["own_share"], own["own_speedup"], found.get("left_to_torch", ()))
+    figures = {"speedup": speedup, "kernel_ms": kernel_ms, "reference_ms": reference_ms, "uncertainty": uncertainty}
+    return Verdict(status=Status.CORRECT, feedback=feedback, evidence=evidence, **figures, **own, **found)
+
+
+def is_valid(evidence: Evidence) -> bool:
+    return not was_crowded(evidence.looks) and all(_is_confirmed(series, evidence) for series in evidence.series)
+
+
+def was_crowded(looks: Sequence[float]) -> bool:
+    return sum(look > CROWDED for look in looks) > STRAY_LOOKS
+
+
+def _times(series: Series, evidence: Evidence) -> Times:
+    kernel_ms = median_low(series.claimed_ms) if _is_confirmed(series, evidence) else _seen_ms(series, evidence)
+    return Times(
+        max(median_low(series.reference_ms) - evidence.idle_ms, SHORTEST_MS),
+        max(kernel_ms - evidence.idle_ms, evidence.least_ms, SHORTEST_MS),
+    )
+
+
+def _is_confirmed(series: Series, evidence: Evidence) -> bool:
+    claimed_ms = median_low(series.claimed_ms)
+    slack_ms = SLACK_MS + SLACK_OF_HARNESS * evidence.harness_ms + min(COOLING_OF_CALL * claimed_ms, MOST_COOLING_MS)
+    return claimed_ms >= _seen_ms(series, evidence) - slack_ms
+
+
+def _seen_ms(series: Series, evidence: Evidence) -> float:
+    """A call by the judge's clock. Waits for the core are left out, unless only the submission can have caused them."""
+    rounds = zip(series.round_ms, series.waited_ms, strict=True)
+    return median_low(ms - waited_ms * evidence.shared_core for ms, waited_ms in rounds) - evidence.harness_ms
+
+
+def _own_figures(evidence: Evidence, times: Sequence[Times], speedup: float, uncertainty: float) -> dict[str, Any]:
+    """Nothing under a protocol that pays by the clock alone."""
+    profiled = [(series.profile, each) for series, each in zip(evidence.series, times, strict=True) if series.profile]
+    if not profiled:
+        return {}
+    busy = [_busy(profile, each, evidence.gpu) for profile, each in profiled]
+    charged = [Times(b.reference_ms, _charged_ms(profile, b)) for (profile, _), b in zip(profiled, busy, strict=True)]
+    best_profile = max(p.reference_ms / _charged_ms(p, Times(p.reference_ms, p.kernel_ms)) for p, _ in profiled)
+    by_device = min(_ratio(charged), MOST_ABOVE_PROFILE * best_profile)
+    return {
+        "own_speedup": min(by_device, speedup),
+        "own_uncertainty": uncertainty if speedup <= by_device else min(uncertainty, _uncertainty([charged])),
+        "own_share": fmean(profile.share for profile, _ in profiled),
+        "device_speedup": _ratio(busy),
+    }
+
+
+def _busy(profile: Attribution, clock: Times, gpu: bool) -> Times:
+    """A CPU is busy throughout. Profiling slows some GPU kernels, but none runs for longer than its call takes."""
+    return Times(*map(min, clock, (profile.reference_ms, profile.kernel_ms))) if gpu else clock
+
+
+def _charged_ms(profile: Attribution, busy: Times) -> float:
+    """The profiles share out each model's busy time. Library work costs the higher of its times in the two."""
+    theirs, ours = busy.reference_ms / profile.reference_ms, busy.kernel_ms / profile.kernel_ms
+    return busy.kernel_ms + sum(max(0.0, price_ms * theirs - spent_ms * ours) for spent_ms, price_ms in profile.library)
+
+
+def _ratio(times: Sequence[Times]) -> float:
+    return sum(each.reference_ms for each in times) / sum(each.kernel_ms for each in times)
+
+
+def _uncertainty(groups: Sequence[Sequence[tuple[float, float]]]) -> float:
+    """The median step between repeats of a ratio is about its standard deviation, and is deaf to a stall."""
+    ratios = [[math.log(max(a, SHORTEST_MS) / max(b, SHORTEST_MS)) for a, b in group] for group in groups]
+    steps = [abs(a - b) for group in ratios for a, b in itertools.pairwise(group)]
+    return math.hypot(LEAST_UNCERTAINTY, median(steps or [0.0]) / math.sqrt(sum(map(len, ratios))))
+
+
+def _own_feedback(share: float, own_speedup: float, left_to_torch: Sequence[Hotspot]) -> str:
+    left = ", ".join(f"{each.name} ({each.share:.0%})" for each in left_to_torch)
+    return (
+        f" Only your own kernels are paid: they took over {share:.0%} of the reference's time, for a speedup of "
+        f"{own_speedup:.3g}. The other {1 - share:.0%} is still in torch or other libraries{left and ': '}{left}."
+    )
