@@ -1,5 +1,6 @@
 """Messages to token ids and back, as the trainer's model sees them."""
 
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -65,13 +66,30 @@ class ChatTokenizer:
         return cls(tokenizer.name_or_path, backend=tokenizer, options=chat_template_kwargs)
 
     def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
+        text = self._rendered(messages)
+        return Prompt(problem_id, messages, self._encode(text), opened_reasoning(text))
+
+    def continued(self, last: Prompt, completion: Completion, messages: list[Message]) -> Prompt:
+        """`last` and its completion, token for token, and then the last of `messages`.
+
+        Rendering the whole conversation again would drop reasoning, and might split the sampled text otherwise.
+        """
+        mark = uuid.uuid4().hex
+        sketch = [{"role": "user", "content": "."}, {"role": "assistant", "content": mark}, messages[-1]]
+        if not (text := self._rendered(sketch).partition(mark)[2].lstrip(" ")):
+            raise InputError(f"The chat template of {self.name} leaves out earlier answers, so it cannot take turns.")
+        between = self._encode(text)
+        if between[:1] == completion.tokens[-1:]:  # the model has ended its turn itself
+            del between[0]
+        return Prompt(last.problem_id, messages, last.tokens + completion.tokens + between, opened_reasoning(text))
+
+    def _rendered(self, messages: list[Message]) -> str:
         try:
-            text = self.backend.apply_chat_template(
+            return self.backend.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False, **self._options
             )
         except jinja2.TemplateError as error:
             raise InputError(f"The chat template of {self.name} refuses the prompt: {error}") from error
-        return Prompt(problem_id, messages, self._encode(text), opened_reasoning(text))
 
     def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float] | None, cut_off: bool) -> Completion:
         """Decodes here, because servers leave out special tokens, and some models' reasoning tags are such."""

@@ -100,13 +100,15 @@ class Grader:
         *,
         messages: Sequence[Message] | None = None,
         context_tokens: int | None = None,
+        one_sequence: bool = False,
     ) -> Episode:
         """`messages` replace the first prompt. With a tokenizer, every turn is made to fit `context_tokens`."""
         if not isinstance(tokenizer, ChatTokenizer | None):
             raise InputError("Pass a Hugging Face tokenizer as ChatTokenizer.of(tokenizer).")
-        if context_tokens and not tokenizer:
-            raise InputError("An episode needs a tokenizer to fit context_tokens.")
-        problem, context = self._as_known(problem), Context(self.settings, self._prompts, tokenizer, context_tokens)
+        if (context_tokens or one_sequence) and not tokenizer:
+            raise InputError("An episode needs a tokenizer for context_tokens or one_sequence.")
+        problem = self._as_known(problem)
+        context = Context(self.settings, self._prompts, tokenizer, context_tokens, one_sequence=one_sequence)
         first = context.first(problem, messages)
         if context.budget(first) <= 0:
             raise InputError(f"The prompt of {problem.id} fills the context, with {len(first.tokens)} tokens.")

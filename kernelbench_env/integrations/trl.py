@@ -1,7 +1,7 @@
-"""A dataset and a reward function for TRL's GRPOTrainer and RLOOTrainer. TRL itself is not imported."""
+"""A dataset and a reward for TRL's GRPOTrainer and RLOOTrainer, and whole episodes for the first."""
 
+import itertools
 import os
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,11 @@ from datasets import Dataset
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
-from kernelbench_env.integrations.grader import BlockingGrader, Grade
+from kernelbench_env.integrations.grader import BlockingGrader
+from kernelbench_env.integrations.replies import reply_text
+from kernelbench_env.rollout.credit import filled
+from kernelbench_env.rollout.episode import Episode
+from kernelbench_env.runs.records import Message
 from kernelbench_env.submission import opened_reasoning
 from kernelbench_env.verdict import Status
 
@@ -21,10 +25,62 @@ def make_dataset(grader: BlockingGrader, held_out: bool = False) -> Dataset:
     return Dataset.from_list([{"prompt": grader.messages(p), "problem": p.id} for p in grader.problems(held_out)])
 
 
+def make_rollout(grader: BlockingGrader, *datasets: Dataset) -> Callable[[list[list[Message]], Any], dict[str, Any]]:
+    """The function for `rollout_func`. It plays each episode as one sequence, in which the feedback is masked.
+
+    TRL gives it only prompts, so it needs the `datasets` that they come from.
+    """
+    problems: dict[tuple[str, ...], str] = {}
+    for row in itertools.chain(*datasets):
+        if (other := problems.setdefault(_key(row["prompt"]), row["problem"])) != row["problem"]:
+            raise InputError(f"{other} and {row['problem']} have the same prompt, so a rollout cannot tell them apart.")
+
+    def rollout(prompts: list[list[Message]], trainer: Any) -> dict[str, Any]:
+        from accelerate.utils import gather_object
+
+        if any(_key(prompt) not in problems for prompt in prompts):
+            raise InputError("Pass make_rollout each of the trainer's datasets, the one for evaluation too.")
+        if trainer.args.max_completion_length != grader.settings.max_token_length:
+            raise InputError("Give the grader's max_token_length and TRL's max_completion_length the same value.")
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        chat = ChatTokenizer.of(tokenizer, **trainer.chat_template_kwargs)
+        positions = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
+        options = {"context_tokens": trainer.args.vllm_max_model_length or positions, "one_sequence": True}
+        episodes = [grader.episode(problems[_key(prompt)], chat, messages=prompt, **options) for prompt in prompts]
+        first = [episode.prompt.tokens for episode in episodes]
+        # The processes sample together, in batches of one size, so an episode that has ended keeps its place.
+        while not all(gather_object([episode.done for episode in episodes])):
+            asked = [
+                start if episode.done else episode.prompt.tokens for episode, start in zip(episodes, first, strict=True)
+            ]
+            sampled, logprobs, _ = trainer._generate_single_turn(asked, None, 1)  # TRL has no public way to sample
+            grader.run(
+                episode.step_tokens(
+                    ids, logprobs and logprobs[n], cut_off=not set(ids[-1:]) & set(trainer.eos_token_ids)
+                )
+                for n, (episode, ids) in enumerate(zip(episodes, sampled, strict=True))
+                if not episode.done
+            )
+        tokens, masks, exact = zip(*(episode.sequence() for episode in episodes), strict=True)
+        return {
+            "prompt_ids": first,
+            "completion_ids": list(tokens),
+            "env_mask": list(masks),
+            "logprobs": logprobs and list(exact),
+            "kernel_episode": episodes,
+        }
+
+    return rollout
+
+
+def _key(prompt: Sequence[Message]) -> tuple[str, ...]:
+    return tuple(message["content"] for message in prompt)
+
+
 def make_reward(
     grader: BlockingGrader, tokenizer: Any = None, **chat_template_kwargs: Any
 ) -> Callable[..., list[float | None]]:
-    """The function for `reward_funcs`. It takes a batch's completions of one problem as a group.
+    """The function for `reward_funcs`. It takes a batch's completions, or episodes, of one problem as a group.
 
     TRL's text lacks special tokens, and reasoning tags that the prompt ends with. The trainer's `tokenizer` and
     `chat_template_kwargs` bring them back.
@@ -42,6 +98,7 @@ def make_reward(
         completion_ids: Sequence[Sequence[int]] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
         prompts: Sequence[Any] = (),
+        kernel_episode: Sequence[Episode] = (),
         **_: Any,
     ) -> list[float | None]:
         if problem is None or len(problem) != len(completions):
@@ -49,43 +106,36 @@ def make_reward(
         places = defaultdict(list)
         for place, name in enumerate(problem):
             places[name].append(place)
-        lengths = [len(ids) for ids in completion_ids] if completion_ids else [0] * len(completions)
-        if chat and completion_ids:
-            texts = [_decoded(chat, *sample) for sample in zip(prompts, completion_ids, strict=True)]
+        if kernel_episode:
+            groups = [grader.rewards([kernel_episode[place] for place in own]) for own in places.values()]
+            verdicts = [turn.verdict for episode in kernel_episode for turn in episode.turns]
         else:
-            limit = grader.settings.max_token_length
-            texts = [_text(each, length == limit) for each, length in zip(completions, lengths, strict=True)]
-        groups = grader.grade_groups(
-            [(name, [texts[place] for place in own], [lengths[place] for place in own]) for name, own in places.items()]
-        )
-        rewards: dict[int, float | None] = {}
-        for own, grades in zip(places.values(), groups, strict=True):
-            rewards |= zip(own, _filled(grades), strict=True)
-        if log_metric and texts:
-            statuses = [grade.verdict.status for grades in groups for grade in grades]
+            samples = zip(prompts or completions, completions, completion_ids or [None] * len(completions), strict=True)
+            answers = [_answer(chat, *sample, grader.settings.max_token_length) for sample in samples]
+            graded = grader.grade_groups(
+                [(name, [answers[n][0] for n in own], [answers[n][1] for n in own]) for name, own in places.items()]
+            )
+            groups = [[grade.reward for grade in grades] for grades in graded]
+            verdicts = [grade.verdict for grades in graded for grade in grades]
+        if log_metric and verdicts:
             for status in Status:
-                log_metric(f"kernel/{status}", statuses.count(status) / len(statuses))
-        return [rewards[place] for place in range(len(texts))]
+                log_metric(f"kernel/{status}", sum(verdict.status is status for verdict in verdicts) / len(verdicts))
+        rewards: dict[int, float] = {}
+        for own, group in zip(places.values(), groups, strict=True):
+            if set(group) != {None}:  # beside a second reward function, TRL would count a lone None as 0
+                rewards |= zip(own, filled(group), strict=True)
+        return list(map(rewards.get, range(len(completions))))
 
     return kernel_reward
 
 
-def _decoded(chat: ChatTokenizer, prompt: Any, tokens: Sequence[int]) -> str:
-    asked = Prompt("", [], [], opened_reasoning(prompt)) if isinstance(prompt, str) else chat.prompt("", prompt)
-    return chat.from_tokens(asked, list(tokens), [], cut_off=not tokens).text
-
-
-def _text(completion: Any, cut_off: bool) -> str:
-    """TRL gives text for a plain prompt, and a list of messages for a chat."""
+def _answer(
+    chat: ChatTokenizer | None, prompt: Any, completion: Any, tokens: Sequence[int] | None, limit: int
+) -> tuple[str, int]:
+    """The model's last reply, and the completion's length. TRL gives text for a plain prompt, and else messages."""
     messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-    message: dict[str, Any] = next((m for m in reversed(messages) if m.get("role") == "assistant"), {})
-    # Text that was cut off may be reasoning whose tag we never saw, so it counts only from where that is seen to end.
-    doubtful = cut_off and not (message.get("reasoning_content") or message.get("thinking"))
-    return ("<think>" if doubtful else "") + (message.get("content") or "")
-
-
-def _filled(grades: Sequence[Grade]) -> list[float | None]:
-    """A sample without a reward gets its siblings' mean. Beside a second reward function, TRL would count None as 0."""
-    known = [grade.reward for grade in grades if grade.reward is not None]
-    mean = statistics.mean(known) if known else None
-    return [mean if grade.reward is None else grade.reward for grade in grades]
+    if chat and tokens and len(messages) == 1:  # after a tool call, the tokens hold the tool's result too
+        asked = Prompt("", [], [], opened_reasoning(prompt)) if isinstance(prompt, str) else chat.prompt("", prompt)
+        return chat.from_tokens(asked, list(tokens), None, cut_off=False).text, len(tokens)
+    reply: dict[str, Any] = next((m for m in reversed(messages) if m.get("role") == "assistant"), {})
+    return reply_text(reply, len(tokens or ()) == limit), len(tokens or ())

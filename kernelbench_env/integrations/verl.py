@@ -12,6 +12,7 @@ import threading
 from collections import Counter, defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
+from kernelbench_env.errors import InputError
 from kernelbench_env.integrations.grader import BlockingGrader, Grade
 from kernelbench_env.integrations.workers import read_problem, require_shared
 from kernelbench_env.problem import Problem
@@ -53,6 +54,8 @@ def compute_score(
 
     verl passes neither tokens nor the prompt, so `reasoning_opened` has to say that the chat template opens reasoning.
     """
+    if ((extra_info or {}).get("num_turns") or 0) > 2:  # verl counts both speakers
+        raise InputError("compute_score cannot tell the model's text from a tool's. For turns, use the agent loop.")
     settings = {name: value for name, value in arguments.items() if name not in _FROM_VERL}
     problem = read_problem(ground_truth)
     with _opening:

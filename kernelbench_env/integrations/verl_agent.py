@@ -16,9 +16,8 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.integrations.workers import read_problem, worker_grader
 from kernelbench_env.rollout.credit import episode_rewards, filled
-from kernelbench_env.rollout.episode import Episode, Turn
+from kernelbench_env.rollout.episode import Episode, Turn, figures
 from kernelbench_env.tasks import SharedCalls
-from kernelbench_env.verdict import Status
 
 
 @dataclass
@@ -77,15 +76,10 @@ class AgentLoop:
         await group.over.wait()
 
         rewards = await group.rewards.call(uid, lambda: episode_rewards(group.episodes, grader.settings))
-        score, verdicts = filled(rewards)[place], [turn.verdict for turn in episode.turns]
-        figures = {
-            "score": score,
-            "acc": float(any(verdict.status is Status.CORRECT for verdict in verdicts)),
-            "speedup": max(verdict.speedup or 0.0 for verdict in verdicts),
-            "unscored": float(rewards[place] is None),
-        }
+        score = filled(rewards)[place]
+        logged = {"score": score, **figures(episode.turns), "unscored": float(rewards[place] is None)}
         for turn in turns:
-            turn["extra_fields"]["reward_extra_info"] = figures
+            turn["extra_fields"]["reward_extra_info"] = logged
         outputs = [AgentLoopOutput(**turn, reward_score=score) for turn in turns]
         return outputs if len(outputs) > 1 else outputs[0]
 

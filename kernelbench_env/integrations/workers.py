@@ -22,11 +22,15 @@ async def worker_grader(settings: Mapping[str, Any], key: str) -> Grader:
     """One for the process. `settings` holds `config` and any `env:` keys, and `key` is where the user sets `scorer`."""
 
     async def opened() -> Grader:
-        changes = dict(settings)
-        require_shared(read_config(changes.pop("config", None), changes).env, key)
+        require_shared(worker_settings(settings), key)
         return await _open.enter_async_context(open_grader(**settings))
 
     return await _graders.call(json.dumps(dict(settings), sort_keys=True, default=str), opened)
+
+
+def worker_settings(settings: Mapping[str, Any]) -> EnvSettings:
+    changes = dict(settings)
+    return read_config(changes.pop("config", None), changes).env
 
 
 def require_shared(settings: EnvSettings, key: str) -> None:

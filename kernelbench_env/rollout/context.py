@@ -20,6 +20,8 @@ class Context:
     """None where a trainer moves only text. Then every prompt fits."""
     server_tokens: int | None
     trainer_tokens: int | None = None
+    one_sequence: bool = False
+    """Each prompt goes on from the tokens before it, for a trainer that takes an episode as one row."""
 
     def limit(self) -> tuple[int | None, str]:
         """The most tokens in a sequence, and whose limit that is."""
@@ -53,16 +55,23 @@ class Context:
         return self.tokenizer.prompt(problem_id, messages) if self.tokenizer else Prompt(problem_id, messages, [])
 
     def following(self, first: Prompt, last: Prompt, completion: Completion, verdict: Verdict) -> tuple[Prompt, bool]:
-        """The prompt after `last`, and whether to go on. The oldest turns make way for a full completion."""
+        """The prompt after `last`, and whether to go on."""
         earlier = last.messages[len(first.messages) :]
         history = self.prompts.following(earlier, completion.text, verdict, completion.cut_off, self._control_tokens)
         if last.turn >= self.settings.max_turns:  # nothing is sampled from it, so it needs no tokens
             return Prompt(first.problem_id, first.messages + history, []), False
+        prompt = self._fitted(first, last, completion, history)
+        # Short of a full completion, going on is of use if an answer as long as the latest turn still fits.
+        latest = len(prompt.tokens) - len((last if self.one_sequence else first).tokens)
+        goes_on = self.budget(prompt) >= min(latest, self.settings.max_token_length)
+        return replace(prompt, turn=last.turn + 1, episode=last.episode), goes_on
+
+    def _fitted(self, first: Prompt, last: Prompt, completion: Completion, history: list[Message]) -> Prompt:
+        """Unless they are kept as one sequence, the oldest turns make way for a full completion."""
+        if self.tokenizer and self.one_sequence:
+            return self.tokenizer.continued(last, completion, first.messages + history)
         for start in range(0, len(history), 2):
             prompt = self._prompt(first.problem_id, first.messages + history[start:])
-            if fits := self.budget(prompt) == self.settings.max_token_length:
+            if self.budget(prompt) == self.settings.max_token_length:
                 break
-        else:
-            # Only the latest turn is left. Going on is of use if an answer as long as that turn still fits.
-            fits = self.budget(prompt) >= len(prompt.tokens) - len(first.tokens)
-        return replace(prompt, turn=last.turn + 1, episode=last.episode), fits
+        return prompt

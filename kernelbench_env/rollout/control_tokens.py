@@ -11,8 +11,8 @@ from collections.abc import Iterable
 _COMMON = (
     r"<[|\uff5c][^\s<>]{1,60}>|<\w{1,60}\|>"
     r"|</?(?:s|bos|eos|sop|eop|pad|unk|think|thinking|thought|reasoning|tools|tool_\w{1,30}|\w{1,20}:\w{1,30}"
-    r"|(?:start|end)_of_\w{1,30}|SPECIAL_\d{1,5}|extra_id_\d{1,5})>|<</?SYS>>"
-    r"|\[/?(?:INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_[A-Z]{1,20}|ARGS|[gs]MASK)\]"
+    r"|system|user|assistant|image|video|audio|(?:start|end)_of_\w{1,30}|SPECIAL_\d{1,5}|extra_id_\d{1,5})>|<</?SYS>>"
+    r"|\[/?(?:INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_[A-Z]{1,20}|ARGS|MODEL_SETTINGS|IMG|[gs]MASK)\]"
     r"|\]~!?b[\[\]]|\[e~\[|◁/?think▷"
 )
 

@@ -55,6 +55,12 @@ async def graded(
     return Turn(problem, prompt, completion, length, verdict, earned, env.ignore_cut_off and completion.cut_off)
 
 
+def figures(turns: Sequence[Turn]) -> dict[str, float]:
+    """For a trainer's log: whether any answer was correct, and the best speedup."""
+    speedup = max(turn.verdict.speedup or 0.0 for turn in turns)
+    return {"acc": float(speedup > 0), "speedup": speedup}
+
+
 class Episode:
     """Made by `Grader.episode`."""
 
@@ -79,6 +85,8 @@ class Episode:
     async def step(self, completion: str | Completion, tokens: int = 0) -> Turn:
         """Grades the model's whole reply, and moves on. For text, `tokens` is its length, which also shows a cut."""
         self._require_under_way()
+        if isinstance(completion, str) and (tokenizer := self._context.tokenizer):
+            completion = tokenizer.from_text(self.prompt, completion, tokens >= self.max_tokens)
         turn = await graded(self._scorer, self._config, self.problem, self.prompt, completion, tokens)
         self.turns.append(turn)
         self.prompt, goes_on = self._context.following(self._first, self.prompt, turn.completion, turn.verdict)
@@ -105,6 +113,18 @@ class Episode:
         self.turns.append(Turn(self.problem, self.prompt, Completion("", [], None, False), 0, verdict, None))
         self.done = True
         return self.turns[-1]
+
+    def sequence(self) -> tuple[list[int], list[int], list[float]]:
+        """Under `one_sequence`, all tokens after the first prompt, a mask of the sampled ones, and their logprobs."""
+        if not self._context.one_sequence:
+            raise InputError("Only an episode with one_sequence=True has a sequence. Others have one in each turn.")
+        tokens, mask, logprobs = list[int](), list[int](), list[float]()
+        for turn in self.turns:
+            between, sampled = turn.prompt.tokens[len(self._first.tokens) + len(tokens) :], turn.completion.tokens
+            tokens += between + sampled
+            mask += [0] * len(between) + [1] * len(sampled)
+            logprobs += [0.0] * len(between) + (turn.completion.logprobs or [0.0] * len(sampled))
+        return tokens, mask, logprobs
 
     def _require_under_way(self) -> None:
         if self.done:

@@ -42,6 +42,20 @@ async def test_tokens_are_kept_as_sampled_and_the_budget_shows_a_cut(fake_scorer
     assert (cut.completion.cut_off, cut.reward, empty.verdict.status, episode.done) == (True, None, "unscored", True)
 
 
+async def test_one_sequence_keeps_every_token_and_ends_when_the_context_is_full(fake_scorer):
+    async with open_grader(max_turns=9, max_token_length=20) as grader:
+        episode = grader.episode(RELU, CHAT, messages=ASK, context_tokens=400, one_sequence=True)
+        answers = [ids("<think>Hm.</think>"), ids("wrong<|end|>"), ids("correct<|end|>")]
+        for answer in answers:
+            await episode.step_tokens(answer, [-1.0] * len(answer))
+    tokens, mask, logprobs = episode.sequence()
+    assert episode.done and episode.turns[0].prompt.tokens + tokens == episode.turns[2].prompt.tokens + answers[2]
+    assert [token for token, own in zip(tokens, mask, strict=True) if own] == [t for answer in answers for t in answer]
+    assert logprobs == [-own for own in mask]
+    # The turn that did not end itself is closed, and the other is not closed twice.
+    assert "</think><|end|>\n<|user|>" in CHAT.decode(tokens) and "wrong<|end|>\n<|user|>" in CHAT.decode(tokens)
+
+
 async def test_mistakes_are_named(fake_scorer):
     async with open_grader() as grader:
         with pytest.raises(InputError, match="fills the context"):

@@ -3,7 +3,7 @@ import pytest
 from kernelbench_env import BlockingGrader
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.tokenizer import byte_tokenizer
-from kernelbench_env.integrations.trl import make_dataset, make_reward
+from kernelbench_env.integrations.trl import make_dataset, make_reward, make_rollout
 from kernelbench_env.problems import load_problems
 from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Status, Verdict
@@ -83,34 +83,32 @@ def test_without_a_tokenizer_what_was_cut_off_counts_only_after_reasoning(graded
     assert graded == [code]
 
 
+def test_code_in_a_tools_result_is_not_graded(graded):
+    tokenizer = byte_tokenizer()
+    said = [("assistant", "Look it up."), ("tool", BLOCK), ("assistant", "There it is.")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
+    with BlockingGrader(problems="starter") as grader:
+        make_reward(grader, tokenizer)([messages], [A], [ids], prompts=[[{"role": "user", "content": "Go."}]])
+    assert graded == [None]
+
+
 def test_several_processes_must_share_a_scorer(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match="kernelbench-env scorer"):
         make_reward(BlockingGrader())
 
 
-def test_a_grpo_step_learns_from_the_rewards(fake_scorer, tmp_path):
+@pytest.fixture
+def grpo(fake_scorer, tmp_path, one_thread):
+    """Makes a trainer of a tiny random model. That writes no kernels, so each answer gets the next of `results`."""
     trl = pytest.importorskip("trl")
-    import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    verdicts = [
-        Verdict(status=Status.CORRECT, speedup=1, own_speedup=1, own_share=1, kernel_ms=1, reference_ms=1),
-        Verdict(status=Status.UNSCORED),
-        Verdict(status=Status.NO_CODE),
-        Verdict(status=Status.NO_CODE),
-    ]
-
-    async def score(problem, completion):  # a random model writes no kernels
-        return verdicts.pop(0)
-
-    fake_scorer.score = score
     (tmp_path / "task.jinja").write_text("Speed up {{ problem.name }}.")
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    before = model.lm_head.weight.detach().clone()
     arguments = trl.GRPOConfig(
         output_dir=str(tmp_path / "out"),
         max_steps=1,
@@ -124,14 +122,65 @@ def test_a_grpo_step_learns_from_the_rewards(fake_scorer, tmp_path):
         report_to="none",
         save_strategy="no",
     )
+
+    def make(grader, results, **options):
+        score, results = fake_scorer.score, iter(results)
+        fake_scorer.score = lambda problem, completion: score(problem, next(results))
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
+        reward, dataset = make_reward(grader, tokenizer), make_dataset(grader)
+        return trl.GRPOTrainer(model, reward, arguments, train_dataset=dataset, processing_class=tokenizer, **options)
+
+    return make
+
+
+def test_a_grpo_step_plays_two_turns_and_trains_only_what_was_sampled(grpo, fake_scorer, tmp_path):
+    results = ["wrong Off by one.", "wrong", "wrong", "wrong", "correct 2", "correct 2.01", "wrong", "unscored"]
+    with BlockingGrader(
+        problems="starter", prompts=tmp_path, max_turns=2, max_token_length=6, reward="kevin"
+    ) as grader:
+        trainer = grpo(grader, results, rollout_func=make_rollout(grader, make_dataset(grader)))
+        sample, turns, loss, batches = trainer._generate_single_turn, [], trainer._compute_loss, []
+        trainer._generate_single_turn = lambda asked, *rest: turns.append((asked, sample(asked, *rest))) or turns[-1][1]
+        trainer._compute_loss = lambda model, inputs: batches.append(inputs) or loss(model, inputs)
+        trainer.train()
+
+    (_, (firsts, *_)), (asked, (seconds, *_)) = turns
+    [batch] = batches
+    rows = zip(
+        batch["prompt_ids"],
+        batch["completion_ids"],
+        batch["completion_mask"].bool(),
+        batch["tool_mask"].bool(),
+        strict=True,
+    )
+    trained = [(prompt.tolist() + ids[real].tolist(), ids[real & own].tolist()) for prompt, ids, real, own in rows]
+    sampled = [(prompt + second, first + second) for prompt, first, second in zip(asked, firsts, seconds, strict=True)]
+    assert sorted(trained) == sorted(sampled)
+    assert "<|end|>\n<|user|>\nYour solution's output is wrong.\nOff by one." in trainer.processing_class.decode(
+        asked[0]
+    )
+    first, tied, wrong, unscored = trainer._logs["advantages"]
+    assert first == tied > 0 > wrong and unscored == pytest.approx(0, abs=1e-5)
+    assert trainer.state.log_history[0]["kernel/correct"] == 0.25 and fake_scorer.most_at_once == 4
+
+
+def test_a_rollouts_mistakes_are_named(grpo, tmp_path):
     with BlockingGrader(problems="starter", prompts=tmp_path) as grader:
-        trainer = trl.GRPOTrainer(
-            model,
-            make_reward(grader, tokenizer),
-            arguments,
-            train_dataset=make_dataset(grader),
-            processing_class=tokenizer,
-        )
+        dataset, trainer = make_dataset(grader), grpo(grader, [])
+        with pytest.raises(InputError, match="each of the trainer's datasets"):
+            make_rollout(grader)([dataset[0]["prompt"]], trainer)
+        with pytest.raises(InputError, match="max_completion_length"):
+            make_rollout(grader, dataset)([dataset[0]["prompt"]], trainer)
+        with pytest.raises(InputError, match="the same prompt"):
+            make_rollout(grader, dataset, [dataset[0] | {"problem": "other"}])
+
+
+def test_a_grpo_step_learns_from_the_rewards(grpo, tmp_path):
+    import torch
+
+    with BlockingGrader(problems="starter", prompts=tmp_path) as grader:
+        trainer = grpo(grader, ["correct", "unscored", "no_code", "no_code"])
+        before = trainer.model.lm_head.weight.detach().clone()
         trainer.train()
 
     log = trainer.state.log_history[0]
@@ -139,4 +188,4 @@ def test_a_grpo_step_learns_from_the_rewards(fake_scorer, tmp_path):
     assert (log["kernel/correct"], log["kernel/unscored"]) == (0.25, 0.25)
     advantages = list(trainer._logs["advantages"])
     assert advantages[0] > 0 > advantages[2] and advantages[1] == pytest.approx(0, abs=1e-5)
-    assert not torch.equal(before, model.lm_head.weight)
+    assert not torch.equal(before, trainer.model.lm_head.weight)

@@ -65,6 +65,8 @@ def test_an_unfit_problem_gives_no_signal(fake_scorer):
 
 
 def test_mistakes_are_named(fake_scorer):
+    with pytest.raises(InputError, match="from a tool's"):
+        verl.compute_score("x", "correct", TRUTH, {"num_turns": 4}, **SERVICE)
     with pytest.raises(InputError, match="kernelbench-env scorer"):
         score("correct")
     with pytest.raises(InputError, match="make_dataset"):
