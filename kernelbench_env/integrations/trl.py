@@ -110,7 +110,7 @@ def make_reward(
             groups = [grader.rewards([kernel_episode[place] for place in own]) for own in places.values()]
             verdicts = [turn.verdict for episode in kernel_episode for turn in episode.turns]
         else:
-            samples = zip(prompts or completions, completions, completion_ids or [None] * len(completions), strict=True)
+            samples = zip(prompts or completions, completions, completion_ids or [()] * len(completions), strict=True)
             answers = [_answer(chat, *sample, grader.settings.max_token_length) for sample in samples]
             graded = grader.grade_groups(
                 [(name, [answers[n][0] for n in own], [answers[n][1] for n in own]) for name, own in places.items()]
@@ -130,7 +130,7 @@ def make_reward(
 
 
 def _answer(
-    chat: ChatTokenizer | None, prompt: Any, completion: Any, tokens: Sequence[int] | None, limit: int
+    chat: ChatTokenizer | None, prompt: Any, completion: Any, tokens: Sequence[int], limit: int
 ) -> tuple[str, int]:
     """The model's last reply, and the completion's length. TRL gives text for a plain prompt, and else messages."""
     messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
@@ -138,4 +138,4 @@ def _answer(
         asked = Prompt("", [], [], opened_reasoning(prompt)) if isinstance(prompt, str) else chat.prompt("", prompt)
         return chat.from_tokens(asked, list(tokens), None, cut_off=False).text, len(tokens)
     reply: dict[str, Any] = next((m for m in reversed(messages) if m.get("role") == "assistant"), {})
-    return reply_text(reply, len(tokens or ()) == limit), len(tokens or ())
+    return reply_text(reply, len(tokens) == limit), len(tokens)

@@ -14,6 +14,7 @@ from tests.support.commands import ROOT, flags, records
 pytestmark = pytest.mark.slow
 
 SHIPPED = ["kernelbench_env", "prompts", "configs", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
+SHIPPED += ["kernelbench_verifiers"]
 
 
 def run(*command, **options):
@@ -62,6 +63,10 @@ def python(site, tmp_path):
     [top] = tmp_path.glob("venv/lib/*/site-packages")
     (top / "layers.pth").write_text(f"{site}\n{sysconfig.get_path('purelib')}\n")
     return tmp_path / "venv/bin/python"
+
+
+def test_the_wheel_has_the_package_that_verifiers_looks_for(site):
+    assert (site / "kernelbench_verifiers/__init__.py").is_file()
 
 
 def test_the_quickstart_runs_from_a_wheel_in_a_layered_environment(site, python, tmp_path, cache_dir):
