@@ -69,7 +69,7 @@ def run_small(code, **replacements):
 def test_trls_script_takes_a_step_with_an_adapter(tmp_path, monkeypatch):
     import trl
 
-    (tmp_path / "task.jinja").write_text("Go.")
+    (tmp_path / "task.jinja").write_text("Do {{ problem.name }}.")
     (tmp_path / "system.jinja").write_text("")
     monkeypatch.setattr(trl, "GRPOConfig", functools.partial(trl.GRPOConfig, use_cpu=True, max_steps=1))
     [script] = blocks("other-trainers", "GRPOTrainer(")
