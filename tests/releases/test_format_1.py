@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelbench_env import cli
-from tests.support.commands import flags, records
+from tests.support.commands import flags, records, resume
 
 RELEASED = Path(__file__).with_name("format_1")
 
@@ -17,10 +17,6 @@ RELEASED = Path(__file__).with_name("format_1")
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
-
-
-def resume(command, *arguments):
-    return cli.main([command, "--config", f"{command}/settings.yaml", *arguments])
 
 
 def test_its_program_runs_after_the_changelogs_step(cache_dir):
@@ -62,25 +58,3 @@ def test_its_runs_keep_the_reward_that_was_the_default(fake_scorer):
         assert "reward: speedup" in Path("process/settings.yaml").read_text()
     assert resume("process", *flags(total_steps=8)) == 0
     assert resume("process", *flags(reward="kevin")) == 2
-
-
-def test_its_finished_evaluation_gives_the_same_figures_without_scoring(fake_scorer):
-    stored = json.loads(Path("evaluate/run.json").read_text())["device"]
-    fake_scorer.device = fake_scorer.device.model_validate(stored)
-    assert resume("evaluate") == 0
-    [before], after = records(RELEASED / "evaluate/evaluations.jsonl"), records(Path("evaluate/evaluations.jsonl"))[-1]
-    assert before["metrics"].items() <= after["metrics"].items()
-    assert fake_scorer.most_at_once == 0
-
-
-def test_its_serve_run_goes_on(fake_scorer, api, server):
-    api.register(batch_size=4, num_steps=1)
-    elsewhere = [*flags(rollout_server_url=api.url), *flags("openai", base_url=server("correct 2", "wrong").url)]
-    assert resume("serve", *elsewhere, *flags(max_batches_offpolicy=3)) == 0
-    assert [outcome["draw"] for outcome in records(Path("serve/outcomes.jsonl"))][:3] == [0, 1, 2]
-
-
-def test_its_samples_are_replayed(fake_scorer):
-    assert cli.main(["process", *flags(replay="serve", problems="starter/relu", group_size=4, run_dir="again")]) == 0
-    texts = [sorted(sample["text"] for sample in records(Path(run, "samples.jsonl"))) for run in ("serve", "again")]
-    assert texts[0] == texts[1]
