@@ -110,6 +110,7 @@ class Builder:
             if pipeline.toolchain.cuda_is_broken:
                 raise HostError(pipeline.toolchain.cuda_problem)
             return BuildFailure(f"CUDA code cannot be built. {pipeline.toolchain.cuda_problem}", False, 0.0)
+        request = pipeline.buildable(request)
         joined = (pipeline.key(request), timeout) in self._in_flight
         obtained = await self._obtain(pipeline, request, timeout)
         entry, cached = obtained.entry, obtained.cached or joined

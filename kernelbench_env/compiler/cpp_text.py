@@ -72,12 +72,15 @@ def edited(text: str, edits: Iterable[Edit]) -> str:
 
 
 def closing(code: str, start: int) -> int:
-    """The index just past the bracket that closes the one at `start`."""
+    """The index just past the bracket that closes the one at `start`. A `<` or `>` in parentheses is an operator."""
     opener = code[start]
     closer = {"(": ")", "<": ">", "{": "}"}[opener]
-    depth = 0
-    for match in re.compile(f"[{opener}{closer}]").finditer(code, start):
-        depth += 1 if match[0] == opener else -1
-        if depth == 0:
-            return match.end()
+    depth = parentheses = 0
+    for match in re.compile("[<>()]" if opener == "<" else f"[{opener}{closer}]").finditer(code, start):
+        if match[0] not in (opener, closer):
+            parentheses += 1 if match[0] == "(" else -1
+        elif not parentheses:
+            depth += 1 if match[0] == opener else -1
+            if depth == 0:
+                return match.end()
     raise NotUnderstood(f"{opener} is not closed")

@@ -1,6 +1,11 @@
-"""The fast build of `load_inline` code. It gives the stock build's outcome, or raises NotUnderstood."""
+"""The fast build of `load_inline` code. It gives the stock build's outcome, or raises NotUnderstood.
+
+main.cpp is compiled against precompiled headers. So is the host half of cuda.cu, which leaves nvcc only the kernels.
+Where that split is in doubt, nvcc compiles the whole file.
+"""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -28,6 +33,8 @@ from kernelbench_env.compiler.split import TORCH_HEADER, TORCH_WORD, Halves
 from kernelbench_env.compiler.toolchain import Toolchain
 from kernelbench_env.compiler.workshop import FAST_BYTES, LIGHT_BYTES, Workshop, undefined_symbols
 
+logger = logging.getLogger(__name__)
+
 Errors = tuple[Diagnostic, ...]
 
 _MAX_CHARS = 200_000  # reading the code competes with the event loop
@@ -51,28 +58,32 @@ class BuildPlan:
     files: dict[str, str]
     main_flags: HostFlags
     link_flags: list[str]
-    halves: Halves | None = None
     nvcc_flags: tuple[str, ...] = ()
-    host_flags: HostFlags = HostFlags()  # noqa: RUF009 (frozen)
+    nvcc_includes: tuple[str, ...] = ()
 
 
-def plan(shop: Workshop, request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
-    if request.sources or request.include_paths or not request.implicit_headers:
+def plan(request: BuildRequest, toolchain: Toolchain) -> BuildPlan:
+    if request.sources or not request.implicit_headers:
         raise NotUnderstood("the submission chooses its own files or headers")
     files = request.files()
     if sum(map(len, files.values())) > _MAX_CHARS:
         raise NotUnderstood("very long sources")
-    if sum(map(len, request.cflags + request.cuda_cflags + request.ldflags)) > _MAX_FLAG_CHARS:
+    if sum(map(len, request.cflags + request.cuda_cflags + request.ldflags + request.include_paths)) > _MAX_FLAG_CHARS:
         raise NotUnderstood("very long flags")
     if any(re.search(r"\r(?!\n)|\\\r|\x00", text) for text in files.values()):
         raise NotUnderstood("unusual line ends")
-    main_flags, link_flags = flags.host_flags(request.cflags, toolchain.cpp.cflags), flags.link_flags(request.ldflags)
+    paths = flags.include_flags(request.include_paths)
+    main_flags = flags.host_flags(paths + request.cflags, toolchain.cpp.cflags)
+    link_flags = flags.link_flags(request.ldflags)
     if CUDA not in files:
         return BuildPlan(files, main_flags, link_flags)
     if not request.with_cuda or toolchain.cuda is None:
         raise NotUnderstood("CUDA sources without CUDA")
-    nvcc_flags, host_flags = flags.cuda_flags(request.cuda_cflags, toolchain.cuda.cuda_cflags)
-    return BuildPlan(files, main_flags, link_flags, _split(shop, files[CUDA]), tuple(nvcc_flags), host_flags)
+    nvcc_flags = paths + flags.nvcc_flags(request.cuda_cflags, toolchain.cuda.cuda_cflags)
+    nvcc_includes = tuple(flag for flag in nvcc_flags if flag.startswith("-I/"))
+    return BuildPlan(
+        files, main_flags, link_flags, tuple(f for f in nvcc_flags if f not in nvcc_includes), nvcc_includes
+    )
 
 
 def _split(shop: Workshop, text: str) -> Halves:
@@ -113,26 +124,56 @@ class FastBuild:
         self._prebuilt = prebuilt
         self._commands = toolchain.cuda if request.with_cuda and toolchain.cuda else toolchain.cpp
         self._name = f"-DTORCH_EXTENSION_NAME={request.module_name}"
-        self._plan = plan(shop, request, toolchain)
+        self._plan = plan(request, toolchain)
+        self._nvcc = [toolchain.nvcc, self._name, *self._plan.nvcc_flags]
         self._vocabulary = prebuilt.vocabulary(shop.job)
         self._objects: list[str] = []
 
     def run(self) -> None:
         """Leaves the library in the workshop, under the module's name, or raises CompileError or NotUnderstood."""
-        steps: list[Callable[[], None]] = [self._main]
-        if (halves := self._plan.halves) is not None:
-            # The host object says which template kernels are needed. Otherwise a kernel's errors matter most.
-            steps = [lambda: self._device_half(halves), lambda: self._host_half(halves)]
-            steps = [*(reversed(steps) if halves.has_templates else steps), self._main]
+        if CUDA not in self._plan.files:
+            self._main()
+        else:
+            try:
+                self._in_halves()
+            except NotUnderstood as doubt:
+                logger.debug("%s is not split: %s", self._request.name, doubt)
+                self._objects.clear()
+                self._main()  # first, since it is quick and may hold a sure error
+                self._whole()
+            else:
+                self._main()
+        self._link()
+
+    def _in_halves(self) -> None:
+        """Without the submission's include paths: a library there may do something else when g++ reads it."""
+        options = flags.passed_to_host(self._request.cuda_cflags, self._commands.cuda_cflags)
+        halves = _split(self._shop, self._plan.files[CUDA])
+        # The host object says which template kernels are needed. Otherwise a kernel's errors matter most.
+        steps: list[Callable[[], None]] = [lambda: self._device_half(halves), lambda: self._host_half(halves, options)]
         doubts = []
-        for step in steps:
+        for step in reversed(steps) if halves.has_templates else steps:
             try:
                 step()
             except NotUnderstood as doubt:
-                doubts.append(doubt)  # a later step may still find a sure error, and spare the stock build
+                doubts.append(doubt)  # the other half may still hold a sure error, and spare the slow build
+            except CompileError as failure:
+                if self._plan.nvcc_includes:
+                    raise NotUnderstood("the code may need its include paths") from failure
+                raise
         if doubts:
             raise doubts[0]
-        self._link()
+        self._check_joined(halves)
+
+    def _whole(self) -> None:
+        """As the stock build compiles it, so any error is sure."""
+        for name, text in self._plan.files.items():
+            self._shop.write(name, text)
+        result = self._shop.run([*self._nvcc, *self._plan.nvcc_includes, "-c", CUDA, "-o", "whole.o"])
+        if not result.ok:
+            errors = diagnostics.parse(result.output, self._plan.files)
+            raise CompileError(errors) if diagnostics.names_an_error(result.output) else NotUnderstood(errors[0].text)
+        self._objects.append("whole.o")
 
     def _main(self) -> None:
         errors = self._host_code(MAIN, self._plan.files[MAIN], "", self._plan.main_flags)
@@ -140,13 +181,13 @@ class FastBuild:
             # The stock build gives g++ this same text, but an error with no line may come from how we called it.
             raise CompileError(errors) if errors[0].file else NotUnderstood(errors[0].text)
 
-    def _host_half(self, halves: Halves) -> None:
+    def _host_half(self, halves: Halves, options: HostFlags) -> None:
         code = masked(halves.host)
         prelude = _host_prelude(halves.host)
         has_everything = any(match["header"] in _WHOLE_OF_TORCH for match in includes(halves.host))
         if not has_everything and re.search(r"\bPy[A-Z_]|PYBIND11|\bpy::|parallel_|_num_threads", code):
             raise NotUnderstood("the .cu file may lack a header")
-        errors = self._host_code(CUDA, halves.host, prelude, self._plan.host_flags, has_everything)
+        errors = self._host_code(CUDA, halves.host, prelude, options, has_everything)
         if errors:
             sure = blame.holds_under_nvcc(errors[0], halves, self._prebuilt.nvcc_words(self._shop.job))
             raise CompileError(errors) if sure else NotUnderstood(errors[0].text)
@@ -196,7 +237,7 @@ class FastBuild:
         text = halves.device + "\n" + (self._instantiations(halves) if halves.has_templates else "")
         prelude = _device_prelude(text, self._vocabulary)
         self._shop.write("device.cu", f'{prelude}#line 1 "{CUDA}"\n{text}')
-        command = [self._toolchain.nvcc, self._name, *self._plan.nvcc_flags, "-c", "device.cu", "-o", "device.o"]
+        command = [*self._nvcc, "-c", "device.cu", "-o", "device.o"]
         if tuple(map(int, (self._toolchain.nvcc_version or "0").split("."))) >= (12, 8):
             command.append("-static-global-template-stub=false")  # or the host half could not link to them
         result = self._shop.run(command, FAST_BYTES)
@@ -207,11 +248,15 @@ class FastBuild:
         self._objects.append("device.o")
 
     def _instantiations(self, halves: Halves) -> str:
+        """Takes each needed kernel's address. An explicit instantiation would have to repeat its attributes."""
         wanted = undefined_symbols(self._shop, f"{CUDA}.host.o", "--demangle") or []
-        template = re.compile(rf"void (?:\w+::)*(?:{'|'.join(halves.kernels)})<")
-        explicit = re.findall(r"\btemplate\s+__global__\s+void\s+(\w+)", masked(halves.device))
-        needed = [name for name in wanted if template.match(name) and not words(name.partition("<")[0]) & set(explicit)]
-        return "".join(f"template __global__ {name};\n" for name in needed)
+        template = re.compile(rf"void (?:\w+::)*(?:{'|'.join(halves.kernels)})(?=<)")
+        lines = []
+        for index, symbol in enumerate(wanted):
+            if name := template.match(symbol):
+                end = closing(symbol, name.end())
+                lines.append(f"void (*kbe_instance_{index}){symbol[end:]} = {symbol[len('void ') : end]};\n")
+        return "".join(lines)
 
     def _link(self) -> None:
         job, library = self._shop.job, f"{self._request.module_name}.so"
@@ -221,14 +266,17 @@ class FastBuild:
         result = self._shop.run([self._toolchain.cxx, *objects, *stubs, *libraries, "-o", library])
         if not result.ok:
             raise NotUnderstood(diagnostics.parse(result.output, {})[0].text)
-        if (halves := self._plan.halves) is not None:
-            missing = undefined_symbols(self._shop, library, "--dynamic", "--demangle") or []
-            names = halves.kernels | halves.device_names
-            if any(
-                (name := re.match(r"(?:void )?(?:(?!at::|c10::|std::)\w+::)*(\w+)[<(]", s)) and name[1] in names
-                for s in missing
-            ):
-                raise NotUnderstood("the halves do not link up")
+
+    def _check_joined(self, halves: Halves) -> None:
+        if not self._shop.run([self._toolchain.cxx, "-r", "-nostdlib", *self._objects, "-o", "joined.o"]).ok:
+            raise NotUnderstood("the halves clash")
+        missing = undefined_symbols(self._shop, "joined.o", "--demangle") or []
+        names = halves.kernels | halves.device_names
+        if any(
+            (name := re.match(r"(?:void )?(?:(?!at::|c10::|std::)\w+::)*(\w+)[<(]", s)) and name[1] in names
+            for s in missing
+        ):
+            raise NotUnderstood("the halves do not link up")
 
 
 _HALF = r"\bhalf2?\b|__half|2half|bfloat16"

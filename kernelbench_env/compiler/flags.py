@@ -1,4 +1,4 @@
-"""Which of a submission's compiler flags the fast path can honour exactly. Any other takes the stock build."""
+"""Reading a submission's compiler flags. One that the fast path cannot honour exactly raises NotUnderstood."""
 
 import re
 import shlex
@@ -12,19 +12,23 @@ _CODEGEN = re.compile(
     r"-O(?:[0-3s]|fast)?|-m(?:arch|tune)=[\w-]+|-m(?:avx|sse|fma|f16c)[\w.]*|-pthread|-DNDEBUG"
     r"|-f(?:no-)?(?:fast-math|math-errno|trapping-math|finite-math-only|unsafe-math-optimizations|associative-math"
     r"|unroll-loops|tree-vectorize|strict-aliasing|omit-frame-pointer|openmp|openmp-simd)|-ffp-contract=\w+"
+    r"|-std=(?:c|gnu)\+\+2\d"
 )
 _MACRO = re.compile(r"-[DU]\w+(?:=[\w.+-]*)?")
 _SILENCING = re.compile(r"-w|-Wno-[a-z-]+")  # which can turn an error, such as a narrowing, into nothing
-_NO_EFFECT = re.compile(r"-fPIC|-g|-Wall|-Wextra")
+_INCLUDE = re.compile(r"-I/[\w./+-]*")
+_LIBRARY = r"-l\w+|-L/[\w./+-]+"
+_NO_EFFECT = re.compile(rf"-fPIC|-g|-Wall|-Wextra|{_LIBRARY}")
 _DEVICE = re.compile(
     r"--?(?:use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(?:expt-)?extended-lambda|restrict"
-    r"|extra-device-vectorization)"
+    r"|extra-device-vectorization|res-usage|resource-usage|Wno-deprecated-gpu-targets|allow-unsupported-compiler)"
 )
 _DEVICE_WITH_VALUE = re.compile(
     r"--?(?:arch|gpu-architecture|code|gencode|generate-code|Xptxas|ptxas-options|maxrregcount|fmad|ftz|prec-div"
-    r"|prec-sqrt|threads)"
+    r"|prec-sqrt|threads|t|split-compile|diag-suppress)"
 )
-_LINK = re.compile(r"-l\w+|-L/[\w./-]+|-fopenmp|-pthread|-O[0-3]")
+_LINK = re.compile(rf"{_LIBRARY}|-Wl,-rpath[,=]/[\w./+-]+|-fopenmp|-pthread|-O[0-3]")
+_STANDARD = re.compile(r"(-std[=\s](?:c|gnu)\+\+)([0-8]\d)\b")
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,47 @@ class HostFlags:
     others: tuple[str, ...] = ()
 
 
+def with_usable_standard(flags: Sequence[str], stock: Sequence[str]) -> tuple[str, ...]:
+    """torch's headers compile under no C++ standard older than its own, so such a one is raised to that."""
+    oldest = max((year for _, year in _STANDARD.findall(" ".join(stock))), default="")
+    return tuple(
+        _STANDARD.sub(lambda match: match[1] + max(match[2], oldest), "\n".join(flags)).split("\n")[: len(flags)]
+    )
+
+
+def include_flags(folders: Sequence[str]) -> tuple[str, ...]:
+    flags = tuple(f"-I{folder}" for folder in folders)
+    if not all(map(_INCLUDE.fullmatch, flags)):
+        raise NotUnderstood("an include path that is relative, or that a shell would interpret")
+    return flags
+
+
 def host_flags(flags: Sequence[str], stock: Sequence[str]) -> HostFlags:
     codegen, others = [], []
     for flag in _words(flags):
+        if flag.startswith("-std=") and flag in stock:
+            continue
         if _CODEGEN.fullmatch(flag):
             codegen.append(flag)
-        elif _MACRO.fullmatch(flag) or _SILENCING.fullmatch(flag):
+        elif _MACRO.fullmatch(flag) or _SILENCING.fullmatch(flag) or _INCLUDE.fullmatch(flag):
             others.append(flag)
-        elif not (_NO_EFFECT.fullmatch(flag) or (flag.startswith("-std=") and flag in stock)):
+        elif not _NO_EFFECT.fullmatch(flag):
             raise NotUnderstood(f"the flag {flag}")
     return HostFlags(() if codegen == ["-O0"] else tuple(codegen), tuple(others))
 
 
-def cuda_flags(flags: Sequence[str], stock: Sequence[str]) -> tuple[list[str], HostFlags]:
-    """nvcc's whole command line, and what nvcc would have passed on to the host compiler."""
+def nvcc_flags(flags: Sequence[str], stock: Sequence[str]) -> tuple[str, ...]:
+    """torch's flags and the submission's, put together as torch does it."""
+    # torch leaves the architecture to a submission that has "arch" anywhere in a flag.
+    if any("arch" in flag for flag in flags):
+        stock = [flag for flag in stock if not flag.startswith("-gencode")]
+    if any(flag.startswith("-std=") for flag in flags):
+        stock = [flag for flag in stock if not flag.startswith("-std=")]
+    return (*stock, *_words(flags))
+
+
+def passed_to_host(flags: Sequence[str], stock: Sequence[str]) -> HostFlags:
+    """What nvcc would have passed on to the host compiler, other than include paths."""
     for_host = [flag for flag in stock if flag.startswith("-D__CUDA_NO_")]
     words = iter(_words(flags))
     for flag in words:
@@ -55,17 +86,13 @@ def cuda_flags(flags: Sequence[str], stock: Sequence[str]) -> tuple[list[str], H
             for_host += (value if has_value else next(words, "")).split(",")
         elif _DEVICE_WITH_VALUE.fullmatch(name):
             _ = has_value or next(words, "")
-        elif re.fullmatch(r"-O[0-3]|-std=.*", flag) or _MACRO.fullmatch(flag):
+        elif name in ("-std", "--std"):
+            for_host.append(f"-std={value if has_value else next(words, '')}")
+        elif re.fullmatch(rf"-O[0-3]|-w|-g|{_MACRO.pattern}", flag):
             for_host.append(flag)
-        elif not _DEVICE.fullmatch(flag):
+        elif not (_DEVICE.fullmatch(flag) or _INCLUDE.fullmatch(flag) or re.fullmatch(_LIBRARY, flag)):
             raise NotUnderstood(f"the flag {flag}")
-    # torch leaves the architecture to a submission that has "arch" anywhere in a flag.
-    own_architecture = any("arch" in flag for flag in flags)
-    kept = [flag for flag in stock if not (own_architecture and flag.startswith("-gencode"))]
-    host = host_flags(for_host, stock)
-    if any(flag.startswith("-std=") for flag in for_host):
-        kept = [flag for flag in kept if not flag.startswith("-std=")]
-    return [*kept, *_words(flags)], host
+    return host_flags(for_host, stock)
 
 
 def link_flags(flags: Sequence[str]) -> list[str]:

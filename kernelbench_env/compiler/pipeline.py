@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kernelbench_env.compiler import diagnostics
+from kernelbench_env.compiler import diagnostics, flags
 from kernelbench_env.compiler.cache import BuildCache, Entry, digest_of, made_once
 from kernelbench_env.compiler.cpp_text import NotUnderstood
 from kernelbench_env.compiler.diagnostics import Diagnostic
@@ -40,6 +40,12 @@ class Pipeline:
         self.cache = BuildCache(folder / "builds", cache_bytes)
         self.prebuilt = Prebuilt(folder / "prebuilt", toolchain) if fast and toolchain.is_gcc else None
         self._libraries = folder / "libraries"
+
+    def buildable(self, request: BuildRequest) -> BuildRequest:
+        """Models write -std=c++17 from habit, and whether that compiles should not depend on torch's version."""
+        stock = self.toolchain.cpp.cflags
+        cflags, cuda_cflags = (flags.with_usable_standard(own, stock) for own in (request.cflags, request.cuda_cflags))
+        return request.model_copy(update={"cflags": cflags, "cuda_cflags": cuda_cflags})
 
     def key(self, request: BuildRequest) -> str:
         toolchain = self.toolchain.key if request.with_cuda else self.toolchain.host_key

@@ -104,9 +104,13 @@ class Prebuilt:
         return self._made(job, path, lambda shop: shop.must_run(command, "compile pybind11"))
 
     def link_stubs(self, job: BuildJob) -> Path:
-        """A folder of empty libraries named like torch's, whose symbol tables take the linker a second to read."""
-        for name in ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python"):
-            command = [self._toolchain.cxx, "-shared", "-nostdlib", f"-Wl,-soname,lib{name}.so", "-o", "output"]
+        """A folder of empty libraries, named like torch's and like the CUDA driver.
+
+        torch's symbol tables take the linker a second to read, and the driver is seldom where the linker looks.
+        """
+        for name in ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python", "cuda"):
+            soname = "libcuda.so.1" if name == "cuda" else f"lib{name}.so"
+            command = [self._toolchain.cxx, "-shared", "-nostdlib", f"-Wl,-soname,{soname}", "-o", "output"]
             self._made(
                 job,
                 self.folder / "stubs" / f"lib{name}.so",

@@ -8,6 +8,7 @@ once the halves are apart raises NotUnderstood.
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from kernelbench_env.compiler.cpp_text import (
     DIRECTIVE,
+    WORD,
     Edit,
     NotUnderstood,
     blank,
@@ -33,6 +35,7 @@ _SHARED_KEYWORDS = {"const", "constexpr", "typedef", "using", "namespace", "stru
 TORCH_HEADER = re.compile(r"(?:torch|ATen|c10|pybind11)/|Python\.h")
 _DEVICE_HEADER = re.compile(r"mma\.h|cooperative_groups|cuda_pipeline|curand_kernel\.h|cub/|cuda/|device_\w+\.h")
 _HOST_HEADER = re.compile(r"(?:vector|iostream|string|stdexcept|sstream|map|unordered_map|memory|chrono|cudnn\.h)$")
+_LAUNCH = re.compile(r"(?:<(?:[^<>;(){}]|\([^;(){}]*\))*+>[\s\\]*)?<<<")
 _NVCC_ONLY = re.compile(r"\b(?:__CUDACC\w*|__NVCC__|__COUNTER__)\b")
 
 
@@ -53,10 +56,11 @@ class Halves:
 
 
 def split(text: str) -> Halves:
+    check_balance(_without_directives(masked(text)))
+    text = _with_qualifiers_spelled_out(text)
     full = masked(text)
-    code = DIRECTIVE.sub(lambda match: blank(match[0]), full)
+    code = _without_directives(full)
     _check_directives(full)
-    check_balance(code)
     items = list(outline(code))
     sides = _sides(items)
     kernels = [item for item in items if "__global__" in item.words]
@@ -90,13 +94,36 @@ def split(text: str) -> Halves:
         return frozenset().union(*(words(item.signature) for item in items if sides[item] is side))
 
     return Halves(
-        host=_with_plain_launches(host, names),
+        host=_with_plain_launches(host, names, frozenset(item.function or "" for item in items) - names),
         device=device,
         kernels=names,
         has_templates=any("template" in words(item.head) for item in kernels),
         host_names=only(Side.HOST),
         device_names=only(Side.DEVICE),
     )
+
+
+def _without_directives(code: str) -> str:
+    return DIRECTIVE.sub(lambda match: blank(match[0]), code)
+
+
+def _with_qualifiers_spelled_out(text: str) -> str:
+    """Expands macros such as `#define DEV __device__ __forceinline__`, which hide the side that a function is on."""
+    code = masked(text)
+    macros, depth = {}, 0
+    for directive in DIRECTIVE.finditer(code):
+        depth += directive["word"].startswith("if") - (directive["word"] == "endif")
+        macro = re.fullmatch(r"\s*#\s*define\s+(\w+)\s++([\w\s]+)", directive[0])
+        if macro and not depth and words(macro[2]) & _DEVICE_QUALIFIERS:
+            macros[macro[1]] = directive.start(), directive.end(), macro[2].strip()
+    asked_about = words(" ".join(m[0] for m in DIRECTIVE.finditer(code) if m["word"] != "define"))
+    definitions = Counter(re.findall(r"#\s*define\s+(\w+)", code))
+    macros = {name: macro for name, macro in macros.items() if name not in asked_about and definitions[name] == 1}
+    edits = [(start, end, "") for start, end, _ in macros.values()]
+    for use in WORD.finditer(code):
+        if use[0] in macros and use.start() > macros[use[0]][1]:
+            edits.append((use.start(), use.end(), macros[use[0]][2]))
+    return edited(text, edits)
 
 
 def _check_directives(full: str) -> None:
@@ -205,12 +232,13 @@ def _without_includes(text: str, headers: re.Pattern[str]) -> str:
     return edited(text, [(m.start(), m.end(), "") for m in includes(text) if headers.match(m["header"])])
 
 
-def _with_plain_launches(host: str, kernels: frozenset[str]) -> str:
+def _with_plain_launches(host: str, kernels: frozenset[str], functions: frozenset[str]) -> str:
+    """Whatever is launched and is not one of the other `functions` is a kernel, a pointer or a macro's parameter."""
     code = masked(host)
     edits: list[Edit] = []
     done = 0
     for name in re.finditer(r"(?<![\w:])(?:::)?(?:\w+::)*+(\w+)[\s\\]*", code):
-        if name[1] not in kernels:
+        if name[1] not in kernels and (name[1] in functions or not _is_launched(name, code)):
             continue
         if name.start() < done:
             raise NotUnderstood("a kernel is named inside a launch")
@@ -233,6 +261,12 @@ def _with_plain_launches(host: str, kernels: frozenset[str]) -> str:
     if len(edits) != len(re.findall(r"<\s*<\s*<", code)):
         raise NotUnderstood("a launch of something that is not a known kernel")
     return edited(host, edits)
+
+
+def _is_launched(name: re.Match[str], code: str) -> bool:
+    """And is the whole of what is launched, unlike the `k` of `table.k` or of `prefix##k`."""
+    before = code[max(name.start() - 400, 0) : name.start()]
+    return bool(_LAUNCH.match(code, name.end())) and not before.rstrip(" \t\n\\").endswith((".", ">", "*", "#", "::"))
 
 
 def _main(source: Path, result: Path) -> None:

@@ -165,6 +165,13 @@ async def test_the_stock_build_takes_files_and_needs_no_start(cache_dir, tmp_pat
     assert not built.fast and ctypes.CDLL(path).answer() == 42
 
 
+async def test_the_stock_build_raises_an_old_standard_to_torchs(builder):
+    source = "#if __cplusplus < 201703\n#error Too old for torch.\n#endif"
+    request = inline_request("a", source, no_implicit_headers=True, extra_cflags=["-std=c++14"])
+    built = await builder.build(request, timeout=600)
+    assert isinstance(built, Built) and not built.fast
+
+
 async def test_the_stock_build_reports_errors_and_cannot_write_to_the_cache(builder, cache_dir, fresh):
     from kernelbench_env.confinement import active_layers
 

@@ -12,6 +12,10 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Args...), cudaFuncAttribute attr
   return cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), attribute, value);
 }
 template <class... Args>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Args...)) {
+  return cudaFuncGetAttributes(attributes, reinterpret_cast<const void*>(kernel));
+}
+template <class... Args>
 cudaError_t cudaFuncSetCacheConfig(void (*kernel)(Args...), cudaFuncCache preference) {
   return cudaFuncSetCacheConfig(reinterpret_cast<const void*>(kernel), preference);
 }
