@@ -67,14 +67,15 @@ tests_image = with_files(tests_image, "tests", "pyproject.toml", target="/opt/ch
 
 SIZE: dict[str, Any] = {"cpu": deployment.WORKER_CORES, "memory": deployment.WORKER_MEMORY_MIB}
 UNTRUSTED = {"image": image, "block_network": True, "restrict_modal_access": True, "timeout": HOUR, **SIZE}
-SCALING: dict[str, Any] = {"gpu": GPU, "max_containers": 16, "scaledown_window": 300, "startup_timeout": HOUR // 2}
+SCALING: dict[str, Any] = {"gpu": GPU, "scaledown_window": deployment.SCALEDOWN_SECONDS, "startup_timeout": HOUR // 2}
 concurrent = modal.concurrent(max_inputs=deployment.MAX_INPUTS, target_inputs=deployment.TARGET_INPUTS)
 
 
-@app.cls(**UNTRUSTED, **SCALING, allow_pickle=False)
+@app.cls(**UNTRUSTED, **SCALING, max_containers=1, allow_pickle=False)
 @concurrent
 class Worker:
     settings: str = modal.parameter(default="{}")
+    lane: int = modal.parameter(default=0)  # each value has its own container, so the client can keep siblings together
 
     @modal.enter()
     async def start(self) -> None:
@@ -82,7 +83,7 @@ class Worker:
         await self.worker.start(self.settings)
 
     @modal.method()
-    async def answer(self, payload: bytes) -> dict[str, str]:
+    async def answer(self, payload: bytes) -> dict[str, str | bytes]:
         return await self.worker.answer(payload)
 
     @modal.exit()
@@ -91,7 +92,14 @@ class Worker:
 
 
 # Modal's own web plumbing needs its API, so this container is not restricted from it.
-@app.cls(image=image.env({"SERVICE_SETTINGS": SERVICE}), block_network=True, timeout=HOUR, **SIZE, **SCALING)
+@app.cls(
+    image=image.env({"SERVICE_SETTINGS": SERVICE}),
+    block_network=True,
+    timeout=HOUR,
+    max_containers=deployment.MAX_CONTAINERS,
+    **SIZE,
+    **SCALING,
+)
 @concurrent
 class Service:
     @modal.enter()

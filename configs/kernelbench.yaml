@@ -3,6 +3,7 @@ env:
   problems: "1,2,3"
   language: cuda
   protocol: kernelbench
+  timed_calls: 18
   eval_fraction: 1
   eval_samples: 1
   eval_temperature: 0

@@ -43,7 +43,7 @@ class ScoringSettings(BaseModel):
         None,
         ge=1,
         description="For `modal` and `ray`: the most devices to score on. "
-        "By default the deployed limit, or all that are free.",
+        "By default 16 on Modal, and all that are free on Ray.",
     )
     protocol: Annotated[Protocol, ANY_CASE] = Field(
         "strict", description="`strict`, or `kernelbench` for KernelBench's own rules."

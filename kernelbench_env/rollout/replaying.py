@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from kernelbench_env import __version__
+from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.saved import Saved
 from kernelbench_env.problem import Problem
@@ -49,7 +50,7 @@ def adopt_settings(env: EnvSettings, saved: Saved) -> None:
 
 def graded_on(env: EnvSettings, run: RunState) -> DeviceInfo | None:
     """The device of the run's verdicts, or None if they do not hold under these settings."""
-    before = run.graded_under
+    before = ScoringSettings().model_dump() | run.graded_under  # a run may be older than a setting
     keys = (*GRADING_SETTINGS, *(key for key in _HARDWARE if key in env.model_fields_set))
     if env.regrade:
         return None

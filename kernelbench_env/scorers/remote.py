@@ -70,7 +70,7 @@ class RemoteScorer(Front):
                 reply.run_timeout,
                 reply.build_timeout,
             )
-        self._rules = reply.rules  # with the language that prompts will now ask for
+        self._rules = self._rules.model_copy(update={"language": reply.rules.language})  # which prompts will ask for
         return reply.device
 
     async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict:

@@ -30,13 +30,14 @@ class Rules(Record):
     baseline: Baseline | None = None
     language: str | None = None
     shapes: Shapes | None = None
+    timed_calls: int | None = None  # at least: more only make a verdict more precise
 
     @classmethod
     def of(cls, settings: ScoringSettings) -> Self:
         return cls(**settings.model_dump(include=set(cls.model_fields)))
 
     def require(self, offered: "Rules") -> None:
-        theirs = vars(offered)
+        theirs = vars(offered) | {"timed_calls": min(offered.timed_calls or 0, self.timed_calls or 0)}
         if differing := {key: ours for key, ours in vars(self).items() if ours not in (None, theirs[key])}:
             raise Mismatch(
                 f"The scorer grades with {', '.join(f'{key} {theirs[key]}' for key in differing)}, but the client "

@@ -118,6 +118,16 @@ def test_verdicts_are_not_kept_under_other_grading(replay, answers, fake_scorer,
     assert "Unscored samples: 10" in replay(first, status=1, **{} if change == "release" else change)
 
 
+def test_a_run_that_is_older_than_a_setting_keeps_its_verdicts_under_the_default(replay, answers, fake_scorer):
+    first = replay(answers)
+    stored = (first / "settings.yaml").read_text()
+    assert "  timed_calls: 6\n" in stored
+    (first / "settings.yaml").write_text(stored.replace("  timed_calls: 6\n", ""))
+    fake_scorer.down = True
+    assert column(replay(first), "reward") == column(first, "reward")
+    assert "Unscored samples: 10" in replay(first, status=1, timed_calls=18)
+
+
 def test_an_evaluation_gets_the_verdicts_that_it_lacked(replay, answers, fake_scorer, tmp_path):
     fake_scorer.down = True
     replay(answers, status=1, run_dir=tmp_path / "gaps")

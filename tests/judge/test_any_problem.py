@@ -272,9 +272,8 @@ async def test_varied_shapes_are_checked_where_the_reference_accepts_them(scorer
         assert "other values of `pairs`, `rows`" in prompts.messages(problem)[-1]["content"]
 
 
-def test_a_scorer_and_its_client_agree_on_shapes_in_terms_that_the_first_release_reads():
+def test_a_scorer_and_its_client_agree_on_shapes():
     fixed, varied = (Rules.of(ScoringSettings(shapes=shapes)) for shapes in ("fixed", "varied"))
-    assert "shapes" not in fixed.model_dump_json()
     for ours, theirs in ((fixed, varied), (varied, fixed)):
         ours.require(Rules.model_validate_json(ours.model_dump_json()))
         with pytest.raises(Mismatch, match="shapes"):

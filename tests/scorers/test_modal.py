@@ -48,7 +48,8 @@ async def stand_in(tmp_path_factory, cache_dir):
 
 @pytest.fixture(scope="module")
 async def back_end(stand_in, cache_dir):
-    async with open_scorer(settings_for(cache_dir, scorer="modal", gpu_type="a100", max_devices=3)) as scorer:
+    settings = settings_for(cache_dir, scorer="modal", gpu_type="a100", max_devices=3, timed_calls=9)
+    async with open_scorer(settings) as scorer:
         yield BackEnd(scorer, psutil.Process(), stand_in.preempt)
 
 
@@ -57,9 +58,13 @@ class TestModal(Contract):
         from modal.config import config
 
         options = next(pool.options for pool in stand_in.pools.values() if pool.task)
-        assert (options.resources.gpu_config.gpu_type, options.concurrency_limit) == ("A100-40GB", 3)
+        assert options.resources.gpu_config.gpu_type == "A100-40GB"
         assert options.resources.milli_cpu == 8000
         assert not config.get("allow_pickle")
+
+    async def test_timed_calls_reach_the_worker_and_its_evidence_comes_back(self, back_end):
+        verdict = await back_end.scorer.score(PROBLEM, GOOD)
+        assert sum(len(series.claimed_ms) for series in verdict.evidence.series) == 9
 
     async def test_a_large_submission_needs_no_storage(self, back_end):
         large = f"{GOOD}\npadding = '{secrets.token_hex(20_000)}'\n"
@@ -84,16 +89,23 @@ class TestModal(Contract):
             await back_end.scorer._send(wire.Request(version="0.0.1"))
 
     async def test_a_worker_of_another_release_is_refused_by_name(self, back_end, monkeypatch):
-        async def call(payload):
+        async def call(worker, payload):
             return {"version": "0.1.0", "container": "old", "reply": "{}"}
 
         monkeypatch.setattr(back_end.scorer, "_call", call)
         with pytest.raises(InputError, match=r"runs kernelbench-env 0\.1\.0"):
             await back_end.scorer.score(PROBLEM, fresh())
 
+    async def test_another_lane_is_another_container(self, back_end):
+        scorer = back_end.scorer
+        before, second = set(scorer.device_states()), scorer._lanes._lanes[1]
+        await scorer._greet(second)
+        assert second.is_awake and len(set(scorer.device_states()) - before) == 1
+
 
 async def test_workers_are_confined_pinned_and_have_their_headers(stand_in):
     worker = stand_in.definition("Worker.*")
+    assert worker.autoscaler_settings.max_containers == 1  # for each lane
     assert worker.block_network and worker.untrusted and not worker.secret_ids and not worker.volume_mounts
     assert list(worker.method_definitions["answer"].supported_input_formats) == [api.DATA_FORMAT_CBOR]
     assert worker.resources.gpu_config.gpu_type == "H100!" and worker.max_concurrent_inputs > 1

@@ -8,7 +8,7 @@ import pytest
 from kernelbench_env.errors import HostError
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import DeviceInfo, Status
-from tests.scorers.contract import PROBLEM, BackEnd, Contract, fresh, kill, settings_for, until
+from tests.scorers.contract import GOOD, PROBLEM, BackEnd, Contract, fresh, kill, settings_for, until
 from tests.scorers.ray_cluster import LOOPBACK_ONLY, two_nodes
 from tests.support.processes import descendants
 
@@ -36,7 +36,7 @@ def cluster(variables):
 
 @pytest.fixture(scope="module")
 async def back_end(cluster, cache_dir):
-    async with open_scorer(settings_for(cache_dir, scorer="ray", build_workers=1)) as scorer:
+    async with open_scorer(settings_for(cache_dir, scorer="ray", build_workers=1, timed_calls=9)) as scorer:
         await until(lambda: set(scorer.device_states().values()) == {"idle"})
         yield BackEnd(scorer, cluster.second_node, cluster.kill_second_node)
 
@@ -64,6 +64,11 @@ def judges(under=None):
 
 async def test_each_node_has_one_judge(back_end):
     assert (len(judges()), len(judges(back_end.host))) == (2, 1)
+
+
+async def test_timed_calls_reach_the_judges(back_end):
+    verdict = await back_end.scorer.score(PROBLEM, GOOD)
+    assert sum(len(series.claimed_ms) for series in verdict.evidence.series) == 9
 
 
 class TestRay(Contract):

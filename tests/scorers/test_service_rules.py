@@ -176,6 +176,16 @@ async def test_a_client_with_other_rules_is_refused(rule):
             await client(http, **rule).__aenter__()
 
 
+async def test_a_service_may_take_more_timed_calls_than_asked_for_but_not_fewer():
+    async with serving(settings=ScoringSettings(timed_calls=12)) as http:
+        for enough in ({}, {"timed_calls": 12}):
+            async with client(http, **enough) as scorer:
+                assert (await scorer.score(PROBLEM, fresh())).status is Status.NO_CODE
+        with pytest.raises(InputError, match="grades with timed_calls 12, but the client asks for timed_calls 18"):
+            await client(http, timed_calls=18).__aenter__()
+        assert (await http.post("/score", json=BODY | {"rules": {"timed_calls": 18}})).status_code == 409
+
+
 async def test_a_service_of_another_release_is_refused_by_name():
     def add_routes(app):
         app.get("/old/health")(lambda: {"version": "0.1.0", "a_field": "of its own"})

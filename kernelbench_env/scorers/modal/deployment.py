@@ -13,6 +13,8 @@ WORKER_MEMORY_MIB = 48 << 10
 # Enough submissions in a container that some are always built and waiting for its GPU.
 TARGET_INPUTS = 16
 MAX_INPUTS = 32
+MAX_CONTAINERS = 16  # unless `max_devices` is set
+SCALEDOWN_SECONDS = 300
 # Past 8 KiB, a spawned call's input or reply goes through storage that a worker cannot reach.
 MAX_SPAWN_BYTES = 8000
 

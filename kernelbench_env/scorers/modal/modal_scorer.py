@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import json
+import logging
+import math
 import time
 import zlib
+from functools import partial
 from typing import Any
 
 import modal
@@ -12,15 +15,19 @@ from modal import exception as failures
 
 from kernelbench_env import __version__
 from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
-from kernelbench_env.errors import HostError, InputError
+from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.languages import language_for
 from kernelbench_env.scorers import wire
 from kernelbench_env.scorers.modal import deployment
+from kernelbench_env.scorers.modal.lanes import Lane, Lanes
 from kernelbench_env.scorers.remote import RemoteScorer, Transient
 
+logger = logging.getLogger(__name__)
+
+MAX_REPLY_BYTES = 1 << 24  # unpacked
 FORGET_SECONDS = 600.0  # a container that has been silent this long has been scaled down
 
-_SENT = {"language", "protocol", "precision", "baseline", "shapes", "run_timeout", "build_timeout"}
+_SENT = {*wire.Rules.model_fields, "run_timeout", "build_timeout"}
 _TRANSIENT = (
     failures.InternalFailure,
     failures.ServiceError,
@@ -30,6 +37,7 @@ _TRANSIENT = (
     OSError,
 )
 _WORTH_ONE_MORE = (failures.FunctionTimeoutError, failures.OutputExpiredError, failures.RemoteError)
+_REDEPLOY = "The deployed app is not this version's. Run `modal deploy modal_deploy.py` again."
 _ADVICE: dict[type, str] = {
     failures.AuthError: "Log in with `modal setup`.",
     failures.NotFoundError: "Deploy the workers with `modal deploy modal_deploy.py`.",
@@ -56,18 +64,37 @@ class ModalScorer(RemoteScorer):
             "devices": settings.devices,
             "build_workers": settings.build_workers or deployment.WORKER_CORES,
         }
-        options: dict[str, Any] = {"max_containers": settings.max_devices} if settings.max_devices else {}
+        workers = modal.Cls.from_name(deployment.app_name(), "Worker")
         if settings.gpu_type:  # the three are one message, which replaces the deployed one
             gpu = deployment.pinned(settings.gpu_type)
-            options |= {"gpu": gpu, "cpu": deployment.WORKER_CORES, "memory": deployment.WORKER_MEMORY_MIB}
-        workers = modal.Cls.from_name(deployment.app_name(), "Worker")
-        # Each set of rules gets containers of its own.
-        self._worker = (workers.with_options(**options) if options else workers)(settings=json.dumps(values))
+            workers = workers.with_options(gpu=gpu, cpu=deployment.WORKER_CORES, memory=deployment.WORKER_MEMORY_MIB)
+        # Each set of rules gets containers of its own. The first names no lane, so that any release can answer it.
+        worker = partial(workers, settings=json.dumps(values))
+        others = range(1, settings.max_devices or deployment.MAX_CONTAINERS)
+        self._lanes = Lanes([worker(), *(worker(lane=number) for number in others)], self._greet)
+        self._exit.push_async_callback(self._lanes.close)
         self._containers: dict[str, tuple[str, float]] = {}
+        self._model = ""  # of the first device to answer
+
+    def _metrics(self) -> dict[str, float]:
+        metrics = super()._metrics()
+        return metrics | {"queue_depth": metrics.get("queue_depth", 0) + self._lanes.queue_depth}
 
     async def _send(self, request: wire.Request) -> wire.Reply:
+        if request.problem is None:
+            return await self._exchange(self._lanes.liveliest, request)
+        async with self._lanes.place(request.problem.digest) as lane:
+            return await self._exchange(lane, request)
+
+    async def _greet(self, lane: Lane) -> None:
         try:
-            envelope = await self._call(zlib.compress(request.model_dump_json().encode()))
+            await self._exchange(lane, wire.Request(rules=self._rules))
+        except (Transient, KernelBenchEnvError) as failure:
+            logger.warning("A container could not be started. %s", failure)
+
+    async def _exchange(self, lane: Lane, request: wire.Request) -> wire.Reply:
+        try:
+            envelope = await self._call(lane.worker, zlib.compress(request.model_dump_json().encode()))
         except _TRANSIENT as error:
             raise Transient(_describe(error)) from None
         except failures.Error as error:
@@ -75,22 +102,28 @@ class ModalScorer(RemoteScorer):
                 raise Transient(_describe(error), attempts=2) from None
             raise HostError(f"{_describe(error)} {_ADVICE.get(type(error), '')}".strip()) from None
         if not isinstance(envelope, dict) or not envelope.keys() & {"reply", "refused", "faulted"}:
-            raise HostError("The deployed app is not this version's. Run `modal deploy modal_deploy.py` again.")
+            raise HostError(_REDEPLOY)
         wire.require_version(client=__version__, scorer=str(envelope.get("version")))
         if "refused" in envelope:
             raise InputError(str(envelope["refused"]))
         container = str(envelope.get("container"))
         if "faulted" in envelope:
+            lane.heard_at = -math.inf
             self._note(container, OUT_OF_SERVICE)
             raise Transient(f"Modal container {container} was retired: {envelope['faulted']}")
-        reply = wire.read_reply(envelope["reply"])
+        try:
+            reply = wire.read_reply(zlib.decompressobj().decompress(envelope["reply"], MAX_REPLY_BYTES))
+        except (TypeError, zlib.error):
+            raise HostError(_REDEPLOY) from None
+        self._model = self._model or reply.device.name
+        lane.heard_at = time.monotonic() if reply.device.name == self._model else -math.inf
         self._note(container, next(iter(reply.states.values()), "idle"))
         return reply
 
-    async def _call(self, payload: bytes) -> object:
+    async def _call(self, worker: Any, payload: bytes) -> object:
         if len(payload) > deployment.MAX_SPAWN_BYTES:  # otherwise spawned, since only such a call can be cancelled
-            return await self._worker.answer.remote.aio(payload)
-        spawning = asyncio.ensure_future(self._worker.answer.spawn.aio(payload))
+            return await worker.answer.remote.aio(payload)
+        spawning = asyncio.ensure_future(worker.answer.spawn.aio(payload))
         try:
             return await (await asyncio.shield(spawning)).get.aio()
         except asyncio.CancelledError:

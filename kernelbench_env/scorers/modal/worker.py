@@ -47,9 +47,10 @@ class Worker:
     async def close(self) -> None:
         await self._exit.aclose()
 
-    async def answer(self, payload: bytes) -> dict[str, str]:
+    async def answer(self, payload: bytes) -> dict[str, str | bytes]:
         """One of `reply`, `refused` (no container would accept it) and `faulted` (another container may)."""
-        envelope = {"version": __version__, "container": os.environ.get("MODAL_TASK_ID", "worker")}
+        container = os.environ.get("MODAL_TASK_ID", "worker")
+        envelope: dict[str, str | bytes] = {"version": __version__, "container": container}
         try:
             request = wire.read_request(zlib.decompress(payload))
             if self._failure:
@@ -84,15 +85,15 @@ class Worker:
             asyncio.get_running_loop().call_later(LAST_REPLIES_SECONDS, os._exit, 1)
 
 
-def _inline(reply: wire.Reply) -> str:
-    """As JSON that a spawned call can return. A submission has a hand in some of its texts, so those give way."""
+def _inline(reply: wire.Reply) -> bytes:
+    """Small enough for a spawned call to return. A submission has a hand in some of its texts, so those give way."""
     text, chars = reply.model_dump_json(), MAX_SPAWN_BYTES
     fields = json.loads(text)
-    while len(text.encode()) > MAX_SPAWN_BYTES and chars:
+    while len(packed := zlib.compress(text.encode())) > MAX_SPAWN_BYTES and chars:
         chars //= 2
         shortened = {key: _shortened(fields[key], chars) for key in ("verdict", "audit")}
-        text = json.dumps(fields | shortened, ensure_ascii=False, separators=(",", ":"))
-    return text
+        text = json.dumps(fields | shortened, ensure_ascii=False)
+    return packed
 
 
 def _shortened(value: Any, chars: int) -> Any:

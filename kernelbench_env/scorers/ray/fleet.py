@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +16,9 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
-from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE, STREAK
+from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError, KernelBenchEnvError
+from kernelbench_env.scorers.hand_out import HandOut, Taker
 from kernelbench_env.scorers.ray.actors import Restarted, Started
 from kernelbench_env.verdict import DeviceInfo
 
@@ -28,6 +29,7 @@ LOSSES = 3
 PATIENCE_SECONDS = 900.0
 # Once one actor is ready, the start waits this long for the rest. Later ones join as they come.
 GRACE_SECONDS = 30.0
+PROBLEMS_EACH = 2  # the second's batch is there when the first's ends
 
 
 class CallFailed(HostError):
@@ -35,14 +37,11 @@ class CallFailed(HostError):
 
 
 @dataclass(eq=False)
-class Member:
+class Member(Taker):
     label: str
     actor: Any
     started: Started | None = None  # None until it is ready
     failure: str = ""
-    calls: int = 0
-    key: str = ""
-    streak: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -56,15 +55,14 @@ class Fleet:
     def __init__(self, role: str, actors: Sequence[Any], calls_each: int) -> None:
         self.members = [Member(f"{role} {n}", actor) for n, actor in enumerate(actors)]
         self.losses = 0
-        self._role, self._calls_each = role, calls_each
-        self._waiting: dict[str, deque[asyncio.Future[Member]]] = {}  # by key, oldest first
+        self._role, self._hand_out = role, HandOut(self._ready, calls_each, PROBLEMS_EACH)
         self._tasks: dict[Member, asyncio.Task[None]] = {}
         self._device: DeviceInfo | None = None
         self._last_ready = time.monotonic()
 
     @property
     def queue_depth(self) -> int:
-        return sum(map(len, self._waiting.values()))
+        return self._hand_out.queue_depth
 
     async def start(self) -> DeviceInfo | None:
         """For judges, gives the model of device that most of them have. The others are left out."""
@@ -96,27 +94,25 @@ class Fleet:
     async def call(self, key: str, method: str, *arguments: object) -> tuple[Member, Any]:
         """Calls with one key go to one actor where they can. Raises HostError when no actor is left."""
         for _ in range(LOSSES):
-            member = await self._acquire(key)
-            started = member.started
-            reference = getattr(member.actor, method).remote(*arguments)
-            try:
-                answer = await reference
-            except asyncio.CancelledError:
-                ray.cancel(reference)
-                raise
-            except RayError as error:
-                if isinstance(error, RayTaskError) and not isinstance(error.cause, Restarted):
-                    if not member.failure:
-                        raise CallFailed(f"{member.label}: {error.cause}") from None
+            async with self._hand_out.place(key, self._require_hope) as member:
+                started = member.started
+                reference = getattr(member.actor, method).remote(*arguments)
+                try:
+                    answer = await reference
+                except asyncio.CancelledError:
+                    ray.cancel(reference)
+                    raise
+                except RayError as error:
+                    if isinstance(error, RayTaskError) and not isinstance(error.cause, Restarted):
+                        if not member.failure:
+                            raise CallFailed(f"{member.label}: {error.cause}") from None
+                    else:
+                        self._lose(member, started)
                 else:
-                    self._lose(member, started)
-            else:
-                member.metrics = answer.metrics
-                # A call on its way during a restart may have reached the new actor before its check.
-                if self._device is None or answer.device == self._device.name:
-                    return member, answer.value
-            finally:
-                self._release(member)
+                    member.metrics = answer.metrics
+                    # A call on its way during a restart may have reached the new actor before its check.
+                    if self._device is None or answer.device == self._device.name:
+                        return member, answer.value
         raise CallFailed(f"Its {self._role} was lost {LOSSES} times.")
 
     def retire(self, member: Member, reason: str) -> None:
@@ -156,7 +152,7 @@ class Fleet:
                 else:
                     await asyncio.sleep(1)
         self._require_same_model(member)
-        self._hand_out(member)
+        self._hand_out.fill()
 
     def _require_same_model(self, member: Member) -> None:
         device = member.started and member.started.device
@@ -164,48 +160,12 @@ class Fleet:
             self.retire(member, f"speeds on {device.name} cannot be compared with those on {self._device.name}.")
 
     def _require_hope(self) -> None:
-        if any(member.started and not member.failure for member in self.members):
+        if self._ready():
             self._last_ready = time.monotonic()
         elif all(member.failure for member in self.members):
             raise HostError(f"No {self._role} is left in service. {self.members[0].failure}")
         elif time.monotonic() - self._last_ready > PATIENCE_SECONDS:
             raise HostError(f"Ray has started no {self._role} in {PATIENCE_SECONDS:g} s. `ray status` says why.")
 
-    def _has_room(self, member: Member) -> bool:
-        return bool(member.started) and not member.failure and member.calls < self._calls_each
-
-    async def _acquire(self, key: str) -> Member:
-        if free := list(filter(self._has_room, self.members)):
-            return self._assign(min(free, key=lambda member: (member.calls, member.key != key)), key)
-        place: asyncio.Future[Member] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(key, deque()).append(place)
-        try:
-            while not place.done():
-                self._require_hope()
-                await asyncio.wait([place], timeout=5)
-            return place.result()
-        except BaseException:
-            if place.done():
-                self._release(place.result())
-            else:
-                self._waiting[key].remove(place)
-                if not self._waiting[key]:
-                    del self._waiting[key]
-            raise
-
-    def _assign(self, member: Member, key: str) -> Member:
-        member.streak = member.streak + 1 if key == member.key and member.streak < STREAK else 1
-        member.calls, member.key = member.calls + 1, key
-        return member
-
-    def _release(self, member: Member) -> None:
-        member.calls -= 1
-        self._hand_out(member)
-
-    def _hand_out(self, member: Member) -> None:
-        while self._waiting and self._has_room(member):
-            key = member.key if member.key in self._waiting and member.streak < STREAK else next(iter(self._waiting))
-            places = self._waiting.pop(key)
-            places.popleft().set_result(self._assign(member, key))
-            if places:  # to the back, so that another actor takes up another problem
-                self._waiting[key] = places
+    def _ready(self) -> list[Member]:
+        return [member for member in self.members if member.started and not member.failure]

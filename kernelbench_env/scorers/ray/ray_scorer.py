@@ -20,7 +20,7 @@ from kernelbench_env.engine.judge_pool import JobResult
 from kernelbench_env.engine.preparation import Submission
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.harness.messages import NeedsBuild
-from kernelbench_env.judge.jobs import Fault, Job, Stage
+from kernelbench_env.judge.jobs import MOST_SIBLINGS, Fault, Job, Stage
 from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers.front import Front
@@ -30,7 +30,7 @@ from kernelbench_env.scorers.ray.plan import barred_nodes, make_plan
 from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
 
 NODE_LABEL = "ray.io/node-id"
-TURNS_PER_JUDGE = 2  # the second is there when the first ends
+CALLS_PER_JUDGE = 2 * MOST_SIBLINGS  # an idle judge starts on the first to arrive, so a batch must form behind another
 
 
 class RayScorer(Front):
@@ -46,7 +46,7 @@ class RayScorer(Front):
 
         options = {"num_gpus": int(plan.gpu), "num_cpus": plan.judge_cores, "accelerator_type": plan.model}
         barred: list[set[str]] = [set()] * plan.judges if plan.gpu else barred_nodes(nodes, plan.judges)
-        self._judges = self._fleet("judge", JudgeActor, barred, TURNS_PER_JUDGE, options, values)
+        self._judges = self._fleet("judge", JudgeActor, barred, CALLS_PER_JUDGE, options, values)
         device = await self._judges.start()
         assert device is not None
         device = device.model_copy(update={"count": sum(not member.failure for member in self._judges.members)})
