@@ -296,6 +296,7 @@ class StandIn:
         (self.folder / task_id).write_bytes(arguments.SerializeToString())
         variables = self._addresses | {
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),  # or it might find another checkout than the tests do
             "HOME": str(self.folder / "root"),
             "MODAL_IS_REMOTE": "1",
             "MODAL_TASK_ID": task_id,
