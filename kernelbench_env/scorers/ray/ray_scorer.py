@@ -86,9 +86,10 @@ class RayScorer(Front):
             sums.update(member.metrics)
         reporting = max(1, sum(bool(member.metrics) for member in self._builders.members))
         busy_seconds = sums.pop("busy_seconds", 0)
+        behind_a_batch = sum(max(0, member.calls.total() - MOST_SIBLINGS) for member in self._judges.members)
         return {name: value / reporting if name.endswith("_share") else value for name, value in sums.items()} | {
             "retries": self._dispatcher.retries,
-            "queue_depth": self._judges.queue_depth,
+            "queue_depth": self._judges.queue_depth + behind_a_batch,
             "device_busy_share": busy_seconds / ((time.monotonic() - self._started) * self.device.count),
             "requests_resent": self._judges.losses + self._builders.losses,
         }
