@@ -136,7 +136,7 @@ async def test_deadlines_leave_out_queueing_and_closing_leaves_no_process(cache_
     async with open_scorer(ScoringSettings(devices="cpu", run_timeout=3, cache_dir=cache_dir)) as scorer:
         hangs = asyncio.gather(*(scorer.score(SQUARE, square_solution(HANGS)) for _ in range(2)))
         await eventually(lambda: named("stuck"))
-        good = await scorer.score(SQUARE, square_solution())
+        good = await scorer.score(make_problem("return x * x + 1"), square_solution())  # not their sibling
         assert [verdict.status for verdict in await hangs] == [Status.TIMEOUT] * 2
         assert good.status is Status.CORRECT
         assert good.stage_seconds["queue"] > 3
