@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-import threading
+import traceback
 from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
@@ -31,7 +31,6 @@ class CleanState:
         hooks = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
         tables = [table for table in (*hooks, os.environ) if isinstance(table, MutableMapping)]
         self._tables = [(table, dict(table)) for table in tables]
-        self._threads = set(sys._current_frames())
 
     def restore(self) -> None:
         """Raises Residue."""
@@ -52,7 +51,9 @@ class CleanState:
         for get, put, value in self._settings:
             if not _holds(get, value):
                 put(value)
-        if set(sys._current_frames()) - self._threads - {threading.get_ident()}:
+        # Libraries keep idle threads of their own, which do no harm.
+        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+        if any(frame.f_globals.get("__name__") == "problem" for frame in frames):
             raise Residue("An earlier problem left a thread running.")
         if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
             raise Residue("An earlier problem left a torch function or dispatch mode active.")

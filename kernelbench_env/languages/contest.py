@@ -1,8 +1,8 @@
 """Choosing among a Triton kernel's configurations on the device, in a few launches where Triton takes 125 ms for each.
 
-The first round loads the kernels. Other runners may be starting or ending meanwhile, which can add half a millisecond
-to every launch, so the later rounds wait for a quiet device. A configuration is out when it is behind twice in a row,
-but in the second round only if by far.
+The first round loads the kernels. Other runners may be at work meanwhile, so the later rounds wait for a quiet device.
+A configuration is out when it is behind twice in a row, but in the second round only if by far. A long launch is dear
+and steady, so the first one asks for quiet at once, and each one after it is not repeated.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Any
 
 TIE, MOST_ROUNDS = 1.005, 5
 FAR_BEHIND = 1.15  # only this puts one out in the first quiet round, whose first turn can be several percent slow
-SHORT_MS, SHORT_LAUNCHES = 1.0, 3
+SHORT_MS, SHORT_LAUNCHES, LONG_MS = 1.0, 3, 20.0
 HEAD_START_MS, CYCLES_PER_MS = 0.2, 2_000_000
 
 
@@ -40,13 +40,28 @@ def winner(turns: Sequence[Callable[[], Sequence[float]]], await_quiet: Callable
     """Each gives its milliseconds, and then an estimate without the host's. Both are infinite if it cannot launch."""
     least = dict.fromkeys(range(len(turns)), math.inf)
     was_behind: set[int] = set()
+    known: dict[int, float] = {}
+    is_quiet = False
+
+    def time(n: int, played: int) -> float:
+        """A first turn has only the estimate, which does not count towards its least time."""
+        nonlocal is_quiet
+        if played:
+            return known[n] if n in known else turns[n]()[0]
+        if LONG_MS < (estimate := turns[n]()[1]) < math.inf:
+            if is_quiet:
+                known[n] = estimate
+            else:
+                await_quiet()
+                is_quiet = True
+        return estimate
+
     for played in range(MOST_ROUNDS):
         if len(least) == 1:
             break
-        if played == 1:
+        if played == 1 and not is_quiet:
             await_quiet()
-        # A first turn has only the estimate, which does not count towards its least time.
-        times = {n: turns[n]()[0 if played else 1] for n in least}
+        times = {n: time(n, played) for n in least}
         best_ms = min(times.values())
         behind = {n for n, ms in times.items() if ms > TIE * best_ms}
         if played:

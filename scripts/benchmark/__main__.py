@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib
+import logging
 from pathlib import Path
 
 from kernelbench_env.config import ScoringSettings
@@ -27,6 +28,8 @@ def main() -> None:
         choice.set_defaults(run=module.run)
         module.add_arguments(choice)
     arguments = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("kernelbench_env.engine").setLevel(logging.INFO)  # which says why a submission is graded again
     chosen = {name: getattr(arguments, name) for name in ("devices", "language", "protocol", "cache_dir")}
     asyncio.run(arguments.run(arguments, ScoringSettings(**chosen)))
 

@@ -24,7 +24,7 @@ UNDONE = [
     "torch.backends.mkldnn.matmul.fp32_precision = 'bf16'",
     "torch.nn.modules.module.register_module_forward_hook(lambda *_: torch.ones(()))",
 ]
-BUSY = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+BUSY = "import threading; threading.Thread(target=lambda: threading.Event().wait(), daemon=True).start()"
 
 
 def running(line):

@@ -26,6 +26,7 @@ def play(*rows):
     [
         ([[9], [3], [3.1]], 1, [2, 3, 3]),
         ([[3.001], [3], [50]], 1, [3, 3, 2]),
+        ([[900], [300], [301], [700]], 1, [2, 1, 1, 1]),
         ([[math.inf], [3]], 1, [2, 2]),
         ([[math.inf], [math.inf]], 0, [3, 3]),
     ],
@@ -71,7 +72,7 @@ def test_tritons_autotuner_launches_the_winner_of_a_quiet_round_for_each_key(mon
     def timed(launch):
         launch()
         size, block = launched[-1]
-        return (2.0 + abs(size - block),) * 2
+        return (2.0 + abs(size - block) / 10,) * 2
 
     for name in ("prune_configs", "_bench", "do_bench"):
         monkeypatch.setattr(Autotuner, name, vars(Autotuner)[name])
