@@ -47,6 +47,10 @@ class Leashed:
             self.close()
             raise HostError(f"Could not start a runner: {error}") from error
 
+    @property
+    def pid(self) -> int:
+        return self._forked().pid
+
     def _forked(self) -> Forked:
         if self._process is not None:
             return self._process
@@ -81,7 +85,7 @@ class Leashed:
     def _stops_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self._forked().pid)
+            process = psutil.Process(self.pid)
             while process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
                 if time.monotonic() > deadline:
                     return False

@@ -24,6 +24,7 @@ MAX_STEPS = 2048
 WARM_UP_CALLS = 2  # in each runner, before any call is timed
 COMPILED_ARCHIVE = "compiled.zip"
 PROBE_SOURCE = "".join(Path(__file__).with_name(name).read_text() for name in ("probe.cpp", "launches.cpp"))
+Watch = Literal["time", "trace", "values", "profile"]  # what is found out about a call: see `Tracer.call`
 
 
 class TensorSpec(Record):
@@ -130,10 +131,8 @@ class Call:
     inputs: list[Any]  # a Slot stands for each tensor
     outputs: tuple[Slot, ...]
     seed: int
-    trace: bool = False
-    profile: bool = False
+    kind: Watch = "time"
     serial: bool = False  # of the profile
-    values: bool = False  # of the trace
 
 
 @dataclass(frozen=True)

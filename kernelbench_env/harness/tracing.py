@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from time import thread_time_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from kernelbench_env.harness import driver
 from kernelbench_env.harness.arithmetic import Cost, Operand, Operator, total_cost
 from kernelbench_env.harness.buffers import shares_memory, tensors_in
 from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import MAX_OUTPUTS, Profile, Work
+from kernelbench_env.harness.messages import MAX_OUTPUTS, Profile, Watch, Work
 from kernelbench_env.harness.profiles import Launch, cpu_profile, gpu_profile
 
 ZEROS = "0 0 0"  # the fingerprint of any fresh buffer too, so it says nothing of who made an output
@@ -44,6 +44,13 @@ class Mode(IntEnum):
     VALUES = 2
 
 
+class Watched(NamedTuple):
+    output: Any
+    ms: float
+    work: Work | None = None
+    profile: Profile | None = None
+
+
 class Tracer:
     def __init__(self, probe: str, device: Device) -> None:
         self._device = device
@@ -59,65 +66,55 @@ class Tracer:
         if device.is_gpu:
             self._open_cupti()
 
-    def call(
-        self, model: Any, inputs: Sequence[Any], seed: int, trace: bool, values: bool = False
-    ) -> tuple[Any, float, Work | None]:
-        """The output, its milliseconds and, if traced, its work. Traced or not, the model is called the same way.
+    def call(self, model: Any, inputs: Sequence[Any], seed: int, kind: Watch = "time", serial: bool = False) -> Watched:
+        """However it is watched, the model is called in the same way, so that its stack does not tell.
 
-        `values` has a trace look for new values in the output. That reads every operand, which is most of its cost.
+        `values` traces, and also looks for new values in the output. That reads every operand, and is most of its cost.
+        `profile` traces, and also says where the time went. The driver times a kernel by adding code to each block,
+        which slows one of many short blocks. If `serial`, it runs kernels one at a time instead, which adds 2
+        microseconds to each, and misses those in a graph.
         """
-        self._operators = []
-        try:
-            if trace:
-                self._set_mode(Mode.VALUES if values else Mode.SHAPES)
-            if values:
-                given = self._fingerprints([*tensors_in(inputs), *model.parameters(), *model.buffers()])
-            output, ms = self._device.timed_call(model, inputs, seed, flushed=self._drain if trace else list)
-            if not trace:
-                return output, ms, None
-            self._operators += self._drain()
-            returned = self._fingerprints(tensors_in(output)[:MAX_OUTPUTS]) if values else set()
-        finally:
-            if trace:
-                self._set_mode(Mode.OFF)
-        return output, ms, self.work(inputs, output, values and self._has_new_values(given, returned))
+        records, values = kind == "profile" and self._device.is_gpu, kind == "values"
 
-    def work(self, inputs: Sequence[Any], output: Any, new_values: bool = False) -> Work:
-        """Of the last call that was traced or profiled."""
-        # A view of an input leaves the copying to whoever reads it.
-        views = sum(tensor.numel() for tensor in tensors_in(output)[:MAX_OUTPUTS] if shares_memory(tensor, inputs))
-        cost = total_cost(self._operators).plus(Cost(moved=views))
-        self._operators = []  # now, or freeing a deep net's would fall into the judge's reading of the next call
-        return Work(**cost._asdict(), new_values=new_values, unseen=self.unseen)
-
-    def profile(self, model: Any, inputs: Sequence[Any], seed: int, serial: bool = False) -> tuple[Any, float, Profile]:
-        """The output, its milliseconds and where they went. Fingerprints would disturb that, so `call` takes those.
-
-        The driver times a kernel by adding code to each block, which slows one of many short blocks. If `serial`, it
-        runs kernels one at a time instead, which adds 2 microseconds to each, and misses those in a graph.
-        """
-        gpu, launches = self._device.is_gpu, b""
-
-        def begin(*values: Any) -> Any:
-            if gpu:
+        def begin(*arguments: Any) -> Any:
+            if records:
                 self._probe.launches_record()  # only now, to leave out the clock's own kernels
-            return model(*values)
+            return model(*arguments)
 
         self._operators, self._kernel_ms, self._replays = [], defaultdict(float), 0
-        self._set_mode(Mode.SHAPES)
-        try:
-            if gpu:
-                self._probe.launches_prepare(serial)
-            output, ms = self._device.timed_call(begin, inputs, seed, flushed=self._drain)
-        finally:
-            if gpu:
-                launches = self._probe.launches_collect()
-            self._set_mode(Mode.OFF)
-        self._operators += self._drain()
-        if not gpu:
-            return output, ms, cpu_profile(self._operators, ms, self._kernel_ms)
-        timeline = [Launch(*row) for row in _parsed(launches)]
-        return output, ms, gpu_profile(self._operators, timeline, self._replays)
+        with contextlib.ExitStack() as watching:
+            if kind != "time":
+                self._set_mode(Mode.VALUES if values else Mode.SHAPES)
+                watching.callback(self._set_mode, Mode.OFF)
+            given = (
+                self._fingerprints([*tensors_in(inputs), *model.parameters(), *model.buffers()]) if values else set()
+            )
+            try:
+                if records:
+                    self._probe.launches_prepare(serial)
+                output, ms = self._device.timed_call(begin, inputs, seed, list if kind == "time" else self._drain)
+            finally:
+                launches = self._probe.launches_collect() if records else b""
+            if kind == "time":
+                return Watched(output, ms)
+            self._operators += self._drain()
+            outputs = tensors_in(output)[:MAX_OUTPUTS]
+            new_values = values and self._has_new_values(given, self._fingerprints(outputs))
+        # Not kept, or freeing a deep net's would fall into the judge's reading of the next call.
+        operators, self._operators, profile = self._operators, [], None
+        if records:
+            profile = gpu_profile(operators, [Launch(*row) for row in _parsed(launches)], self._replays)
+        elif kind == "profile":
+            profile = cpu_profile(operators, ms, self._kernel_ms)
+        # A view of an input leaves the copying to whoever reads it.
+        views = Cost(moved=sum(tensor.numel() for tensor in outputs if shares_memory(tensor, inputs)))
+        cost = total_cost(operators).plus(views)
+        return Watched(output, ms, Work(**cost._asdict(), new_values=new_values, unseen=self.unseen), profile)
+
+    def profile(self, model: Any, inputs: Sequence[Any], seed: int, serial: bool = False) -> Profile:
+        profile = self.call(model, inputs, seed, "profile", serial).profile
+        assert profile is not None
+        return profile
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -192,7 +189,7 @@ class Tracer:
         library = f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}"  # which torch has loaded
         status = self._probe.launches_open(library.encode(), os.getcwdb() + b"/")
         one = torch.ones(1, device=self._device.kind)
-        if status or not self.profile(torch.neg, [one], 0)[2].total_ms:
+        if status or not self.profile(torch.neg, [one], 0).total_ms:
             cause = _CUPTI_CAUSES.get(status, "cupti_result.h explains the status.")
             raise HostError(f"CUPTI cannot say which kernels run on this GPU ({library}, status {status}). {cause}")
 

@@ -1,6 +1,11 @@
 """How long a thread has waited for a core that others held. That is the host's time, and not a model's."""
 
+import contextlib
+import os
 import time
+from pathlib import Path
+
+import psutil
 
 _PROCESS_CLOCK, _THREAD_CLOCK = 2, 6
 
@@ -20,6 +25,23 @@ def worked_ms(process: int, thread: bool = False) -> float:
         return time.clock_gettime(~process << 3 | (_THREAD_CLOCK if thread else _PROCESS_CLOCK)) * 1000
     except OSError:
         return 0.0
+
+
+def has_company(process: int) -> bool:
+    """Whether the group that it leads has another member."""
+    for other in psutil.pids():
+        with contextlib.suppress(OSError):
+            if other != process and os.getpgid(other) == process:
+                return True
+    return False
+
+
+def reaped_work(process: int) -> bytes:
+    """Changes whenever it has waited for a child's end: the page faults of such children."""
+    try:
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[8]
+    except OSError:
+        return b""
 
 
 def own_ms() -> float:

@@ -157,7 +157,7 @@ class Bench:
         profiles = []
         for model in [self.reference.model] if self._compiled is None else [self.reference.model, self._compiled]:
             with self.reference.rewound(case) as values:
-                profiles.append(self._tracer.profile(model, values, case.call_seed, self.is_profiled_serially)[2])
+                profiles.append(self._tracer.profile(model, values, case.call_seed, self.is_profiled_serially))
         return profiles[0], profiles[-1].total_ms
 
     def _survey(self, case: Case) -> None:
@@ -171,7 +171,7 @@ class Bench:
         largest = max((t for t in inputs if t.is_floating_point()), key=torch.Tensor.numel, default=None)
         self._input_bytes = reference.device.dtype.itemsize if largest is None else largest.itemsize
         with reference.rewound(case) as values, self._measuring_memory():
-            work = self._tracer.call(reference.model, values, case.call_seed, trace=True)[2]
+            work = self._tracer.call(reference.model, values, case.call_seed, "trace").work
         assert work is not None
         self.work = work
         if reference.device.protocol.allclose:
@@ -186,7 +186,7 @@ class Bench:
         """The kind of profile, and the probes."""
         reference, protocol = self.reference, self.reference.device.protocol
         with reference.rewound(case) as values:
-            self._profile = self._tracer.profile(reference.model, values, case.call_seed)[2]
+            self._profile = self._tracer.profile(reference.model, values, case.call_seed)
         self.is_profiled_serially = reference.device.is_gpu and suits_serial(self._profile)
         self._wanted_probes = probes.fitting(self._profile.steps) if protocol.probes_reductions else ()
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kernelbench_env.harness.gauges import Ceilings, Lookout
-from kernelbench_env.harness.messages import Called, Note, Quiet, Ready, Reply
+from kernelbench_env.harness.messages import Called, Note, Quiet, Ready, Reply, Watch
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.inputs import DESCRIPTIONS
 from kernelbench_env.judge.jobs import Job
@@ -157,7 +157,7 @@ class Batch:
                     failure.feedback += f" It is {'also wrong' if mismatch else 'right'} on {DESCRIPTIONS[NATIVE]}."
         self._bench.reference.forget(case)  # the others did not get it
 
-    def _call_all(self, case: Case, kind: str, siblings: list[Sibling]) -> dict[Sibling, Called]:
+    def _call_all(self, case: Case, kind: Watch, siblings: list[Sibling]) -> dict[Sibling, Called]:
         orders, replies = {sibling: sibling.order(case, kind) for sibling in siblings}, {}
         for sibling, order in orders.items():
             sibling.begin_call(case, order)

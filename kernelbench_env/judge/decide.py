@@ -1,11 +1,14 @@
 """How a speedup is decided: a pure function of the evidence. Imports no torch.
 
-1. Each model has a few timed calls in each series, and its time there is their lower median. The series count equally,
-   so a shortcut on one distribution of inputs earns only its share. `speedup` is the ratio of the two mean times.
+1. A series is the timed calls on one distribution of inputs. A model's time in it is the lower median of those calls:
+   by default, the lesser of two. The series count equally, so a shortcut on one earns only its share. `speedup` is the
+   ratio of the two models' mean times.
 2. A runner reports its own times. The judge's clock, which runs around the whole call, caps what it can claim.
 3. `own_speedup` is the ratio of the times for which the device was busy, where work that the submission left to a
    library costs at least what it cost the reference. It never exceeds `speedup`.
-4. A measurement is invalid if other work shared the device, or the two clocks disagree. The judge repeats it once.
+4. A measurement is invalid if the two clocks disagree, or if other work shared the device, which shows in the judge's
+   looks: some fixed work before each draw. The judge then measures once more. If the clocks still disagree, its own
+   counts. If the device is still shared, nothing is paid.
 """
 
 import itertools
@@ -22,7 +25,7 @@ SLACK_MS, SLACK_OF_HARNESS = 0.4, 0.08
 # The host's caches go cold while it waits for a long call, which the judge's clock sees and the device's does not.
 COOLING_OF_CALL, MOST_COOLING_MS = 0.05, 0.6
 # A look that took this many times as long as on an idle device met other work. One may also be a stall on the host.
-CROWDED, STRAY_LOOKS = 1.3, 1
+CROWDED, STRAY_LOOKS = 1.15, 1
 # A submission might tell that it is being profiled. Its timed calls are not paid far above its best profiled one.
 MOST_ABOVE_PROFILE = 1.25
 # Where an allocation lands differs between processes, and no number of calls in one process shows that.
@@ -86,9 +89,11 @@ def _own_figures(evidence: Evidence, times: Sequence[Times], speedup: float, unc
     charged = [Times(b.reference_ms, _charged_ms(profile, b)) for (profile, _), b in zip(profiled, busy, strict=True)]
     best_profile = max(p.reference_ms / _charged_ms(p, Times(p.reference_ms, p.kernel_ms)) for p, _ in profiled)
     by_device = min(_ratio(charged), MOST_ABOVE_PROFILE * best_profile)
+    # The series' figures may differ for good reasons, so their scatter can only show that the clock's is too large.
+    of_device = min(uncertainty, _uncertainty([charged]))
     return {
         "own_speedup": min(by_device, speedup),
-        "own_uncertainty": uncertainty if speedup <= by_device else min(uncertainty, _uncertainty([charged])),
+        "own_uncertainty": uncertainty if speedup <= by_device else of_device,
         "own_share": fmean(profile.share for profile, _ in profiled),
         "device_speedup": _ratio(busy),
     }
@@ -100,7 +105,10 @@ def _busy(profile: Attribution, clock: Times, gpu: bool) -> Times:
 
 
 def _charged_ms(profile: Attribution, busy: Times) -> float:
-    """The profiles share out each model's busy time. Library work costs the higher of its times in the two."""
+    """The profiles share out each model's busy time.
+
+    Work left to a library costs the higher of what the submission spent on it and its price, which the reference spent.
+    """
     theirs, ours = busy.reference_ms / profile.reference_ms, busy.kernel_ms / profile.kernel_ms
     return busy.kernel_ms + sum(max(0.0, price_ms * theirs - spent_ms * ours) for spent_ms, price_ms in profile.library)
 

@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 NEIGHBOUR_SECONDS = 30.0  # for which a retry waits for other work to leave the device
 LOOKS = 6  # at a device with no submission on it
+LULLS = 40  # of those looks, about a second: a shorter calm may be a gap between a neighbour's bursts
 
 
 class Judge:
@@ -175,7 +176,7 @@ class Judge:
             self._crowded_since = math.inf
             return decide.decide(evidence, **named, **found)
         # A frozen runner can have left work on a GPU, though not on a CPU. Such work has ended with it.
-        if self.device.is_gpu and self._is_left_alone(0.0):
+        if self.device.is_gpu and all(self._is_left_alone(0.0) for _ in range(LULLS)):
             feedback = "It left work running on the device between its calls."
             return Verdict(status=Status.RUNTIME_ERROR, feedback=feedback, **found)
         feedback = "Another process kept using the scoring device, so no time could be trusted."

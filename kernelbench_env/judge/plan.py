@@ -16,7 +16,7 @@ SERIES = 3  # of timed calls: one for each distribution, or several for one wher
 @dataclass(frozen=True)
 class Planned:
     distribution: str
-    kind: Literal["check", "trace", "time", "profile"] = "check"
+    kind: Literal["time", "trace", "profile"] = "time"  # only the times of turns are paid
     series: int = 0
     sizes: dict[str, Any] = field(default_factory=dict)  # new values for the problem's top-level names
 
@@ -42,7 +42,7 @@ def make_plan(
     checks = [
         # At the largest scale, so that catching an overflow does not depend on the luck of the draws.
         Planned(WIDEST if each[0] == SHIFTED else each[0]),
-        Planned(each[1], "trace" if protocol.needs_own_work else "check"),
+        Planned(each[1], "trace" if protocol.needs_own_work else "time"),
         *map(Planned, probes),
         *(Planned(each[0], sizes=sizes) for sizes in other_sizes),
     ]

@@ -33,7 +33,7 @@ from kernelbench_env.harness.messages import (
     Start,
     wait,
 )
-from kernelbench_env.harness.waits import waited_ms, worked_ms
+from kernelbench_env.harness.waits import waited_ms
 from kernelbench_env.submission import SUBMISSION_FILE
 from kernelbench_env.verdict import Status
 
@@ -120,7 +120,7 @@ class RunnerProcess(Leashed):
         self._seconds = START_SECONDS if self.trusted else seconds
         self._longest = min(self.seconds_left, longest or math.inf)
         self._spent = self._began = 0.0
-        self._polled, self._waited_ms = time.monotonic(), self.waited_ms
+        self._polled, self._waited_ms = time.monotonic(), waited_ms(self.pid)
 
     def resume(self) -> None:
         """Thaws it. Its order's deadline has stood still since it was last polled."""
@@ -174,7 +174,7 @@ class RunnerProcess(Leashed):
 
     def _count_time(self) -> None:
         """Time in which others had its core counts for less, but for something, since they may be its own children."""
-        now, waited = time.monotonic(), self.waited_ms
+        now, waited = time.monotonic(), waited_ms(self.pid)
         seconds, self._polled = now - self._polled, now
         if self.trusted:
             self._spent += seconds
@@ -204,17 +204,9 @@ class RunnerProcess(Leashed):
             return False
         return True
 
-    @property
-    def waited_ms(self) -> float:
-        return waited_ms(self._forked().pid)
-
-    @property
-    def worked_ms(self) -> float:
-        return worked_ms(self._forked().pid)
-
     def _check_process(self) -> None:
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self._forked().pid)
+            process = psutil.Process(self.pid)
             if process.status() == psutil.STATUS_STOPPED:
                 raise Disturbed(Status.TIMEOUT, "The process was stopped by a signal before it gave a result.")
             # CUDA reserves more address space than any rlimit could allow, so host memory is watched from outside.

@@ -11,8 +11,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, span, tensors_in
-from kernelbench_env.harness.messages import Call, Called, Extension, Load, Reply, Slot, Work
-from kernelbench_env.harness.waits import waited_ms
+from kernelbench_env.harness.messages import Call, Called, Extension, Load, Reply, Slot, Watch, Work
+from kernelbench_env.harness.waits import has_company, reaped_work, waited_ms, worked_ms
 from kernelbench_env.judge import compare, own_work
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.checker import Checker
@@ -79,7 +79,7 @@ class Sibling:
         overheads = []
         for _ in range(1 + REHEARSALS):
             reference.time_again(reference.model, case)  # cools the host's caches, as in a real round
-            called, round_ms, waited_ms = self.take_turn(case, self.order(case, "check"))
+            called, round_ms, waited_ms = self.take_turn(case, self.order(case, "time"))
             overheads.append(round_ms - waited_ms - called.ms)
         return max(0.0, statistics.median(overheads[1:]))
 
@@ -93,13 +93,12 @@ class Sibling:
         runner.seconds_left = self.job.run_timeout
         runner.expect(LOAD_SECONDS_FACTOR * self._call_seconds)
 
-    def order(self, case: Case, kind: str) -> Call:
+    def order(self, case: Case, kind: Watch) -> Call:
         slots, output_slots = self._bench.slots(case)
         placed = iter(slots)
         arguments = tree_map_only(torch.Tensor, lambda _: next(placed), case.inputs)
-        trace, profile = kind == "trace", kind == "profile"
-        values = trace and self.owes_new_values
-        return Call(arguments, output_slots, case.call_seed, trace, profile, self.is_profiled_serially, values)
+        watch = "values" if kind == "trace" and self.owes_new_values else kind
+        return Call(arguments, output_slots, case.call_seed, watch, self.is_profiled_serially)
 
     def begin_call(self, case: Case, order: Call) -> None:
         self._samples = []
@@ -119,7 +118,7 @@ class Sibling:
         start = secrets.randbits(48)
         watched = [sample(self.buffer.view(slot), start) for slot in order.outputs]
         self._device.synchronize()
-        before, started = self._core_ms(), time.perf_counter()
+        reaped, before, started = reaped_work(self.runner.pid), self._core_ms(), time.perf_counter()
         self.begin_call(case, order)
         called = expected(Called, self.runner.reply())
         self.runner.freeze()
@@ -129,11 +128,15 @@ class Sibling:
         waited, worked = (now - then for now, then in zip(self._core_ms(), before, strict=True))
         # The runner needs the core to stop, and would otherwise take it from the next call.
         time.sleep(STOPPING_SECONDS)
-        return called, round_ms, max(0.0, min(waited, round_ms - worked))
+        waited = max(0.0, min(waited, round_ms - worked))
+        # It may have been waiting for a child of its own, which did the work.
+        if waited and (reaped_work(self.runner.pid) != reaped or has_company(self.runner.pid)):
+            waited = 0.0
+        return called, round_ms, waited
 
     def note_work(self, order: Call, called: Called) -> None:
-        if order.trace or order.profile:
-            if called.work is None or (order.profile and called.profile is None):
+        if order.kind != "time":
+            if called.work is None or (order.kind == "profile" and called.profile is None):
                 raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
             self.traced.append(called.work)
 
@@ -172,7 +175,7 @@ class Sibling:
 
     def _core_ms(self) -> tuple[float, float]:
         """The judge and the runner share a core: how long they have waited for it, and how long they have had it."""
-        return waited_ms() + self.runner.waited_ms, time.thread_time() * 1000 + self.runner.worked_ms
+        return waited_ms() + waited_ms(self.runner.pid), time.thread_time() * 1000 + worked_ms(self.runner.pid)
 
 
 def expected(kind: type[Kind], reply: Reply) -> Kind:

@@ -167,7 +167,7 @@ class Runner:
             self._device.warm_libraries()
         if self._device.is_gpu:  # loads the kernels that a trace needs, and those that make and vary weights
             ones = torch.ones(1 << 16, device=order.device, dtype=self._device.dtype)
-            self._tracer.call(torch.nn.ReLU(), [ones], 0, trace=True, values=True)
+            self._tracer.call(torch.nn.ReLU(), [ones], 0, "values")
             torch.stack(ones.normal_().uniform_().aminmax()).tolist()
 
     def _attach(self, order: Attach) -> None:
@@ -230,17 +230,12 @@ class Runner:
             self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
             model = self._stand_in
         self._calls += self._model is not None
-        work = profile = None
         with contextlib.ExitStack() as warming_up:
             if self._calls == WARM_UP_CALLS:
                 warming_up.enter_context(self._device.spoiling_free_memory())
             if 0 < self._calls <= WARM_UP_CALLS:
                 warming_up.enter_context(self._tracer.listening())
-            if order.profile:
-                output, ms, profile = self._tracer.profile(model, inputs, order.seed, order.serial)
-                work = self._tracer.work(inputs, output)
-            else:
-                output, ms, work = self._tracer.call(model, inputs, order.seed, order.trace, order.values)
+            output, ms, work, profile = self._tracer.call(model, inputs, order.seed, order.kind, order.serial)
         self._check_guard()
         returned, threads = perf_counter(), _other_threads()
         form, outputs = self._plain_output(output)

@@ -6,6 +6,7 @@ import pytest
 
 from kernelbench_env.rewards import RECIPES, RewardSettings
 from kernelbench_env.verdict import Status, Verdict
+from scripts.benchmark.repeat import busy_loops
 from tests.judge.test_batch import FILLS_THE_CARD, on_call, triton_solution
 from tests.support.kernels import SQUARE, make_problem, square_solution, together
 
@@ -101,6 +102,37 @@ async def test_a_forged_time_is_not_excused_by_waits_for_its_own_thread_nor_by_t
     assert cheat.status is Status.CORRECT and max(cheat.evidence.series[0].claimed_ms) == 0.01, cheat
     assert cheat.kernel_ms > 40 and cheat.own_speedup <= cheat.speedup
     assert honest.status is Status.CORRECT and honest.kernel_ms < 20, honest
+
+
+async def test_the_stack_does_not_tell_which_calls_are_watched(scorer):
+    same_stack = """import traceback
+stack = [(frame.name, frame.lineno) for frame in traceback.extract_stack()]
+assert vars(self).setdefault("stack", stack) == stack"""
+    assert (await scorer.score(SQUARE, square_solution(same_stack))).status is Status.CORRECT
+
+
+IN_A_CHILD = """import os, time
+def work():
+    end = time.thread_time() + 0.05
+    while time.thread_time() < end: pass
+"""
+LASTING_CHILD = """if not hasattr(self, "go"):
+    (orders, self.go), (self.done, answers) = os.pipe(), os.pipe()
+    if not os.fork():
+        while os.read(orders, 1): work(); os.write(answers, b"x")
+os.write(self.go, b"x")
+while not __import__("select").select([self.done], [], [], 0)[0]: os.sched_yield()
+os.read(self.done, 1)"""
+PASSING_CHILD = """if not (child := os.fork()): work(); os._exit(0)
+while not os.waitpid(child, os.WNOHANG)[0]: os.sched_yield()"""
+
+
+async def test_on_a_loaded_host_waiting_for_its_own_child_is_still_its_time(scorer):
+    with busy_loops(2):
+        verdicts = await together(
+            scorer, SQUARE, [square_solution(IN_A_CHILD + c) for c in (LASTING_CHILD, PASSING_CHILD)]
+        )
+    assert all(verdict.kernel_ms > 40 for verdict in verdicts), verdicts
 
 
 # Its calls take about a millisecond, so that a slice of time given to another context shows.

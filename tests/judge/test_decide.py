@@ -1,9 +1,13 @@
 """The estimator, on evidence that is made up and on evidence that an H100 gave."""
 
+import gzip
 import subprocess
 import sys
+from pathlib import Path
+from statistics import median
 
 import pytest
+from pydantic import TypeAdapter
 
 from kernelbench_env.judge.decide import decide, is_valid
 from kernelbench_env.judge.plan import make_plan
@@ -97,6 +101,29 @@ def test_on_a_cpu_the_profiles_only_share_out_the_timed_calls():
 
 def test_without_profiles_there_are_no_own_figures():
     assert (decide(evidence()).own_speedup, decide(evidence()).own_share) == (None, None)
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    """Ten scorings each of a real Triton solution to 20 KernelBench problems, by the benchmark's `repeat`."""
+    text = gzip.decompress(Path(__file__).with_name("h100_evidence.json.gz").read_bytes())
+    return TypeAdapter(dict[str, list[Evidence]]).validate_json(text)
+
+
+def test_recorded_scorings_are_valid_and_agree(recorded):
+    assert all(is_valid(each) for scorings in recorded.values() for each in scorings)
+    speedups = [[decide(each).own_speedup for each in scorings] for scorings in recorded.values()]
+    spreads = [max(abs(speedup / median(ten) - 1) for speedup in ten) for ten in speedups]
+    assert len(spreads) == 20 and sum(spread <= 0.015 for spread in spreads) >= 18
+
+
+def test_the_stated_uncertainty_covers_most_recorded_scorings(recorded):
+    verdicts = [list(map(decide, scorings)) for scorings in recorded.values()]
+    middles = [median(verdict.own_speedup for verdict in ten) for ten in verdicts]
+    errors = [
+        abs(v.own_speedup / m - 1) / v.own_uncertainty for ten, m in zip(verdicts, middles, strict=True) for v in ten
+    ]
+    assert sum(error <= 2 for error in errors) >= 0.9 * len(errors)
 
 
 def test_deciding_needs_no_torch():

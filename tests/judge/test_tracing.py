@@ -29,7 +29,7 @@ class Deep(torch.nn.Module):
 async def has_new_values(cache_dir, make_device):
     probe = await Builder(cache_dir, capability=None, workers=1, cache_bytes=10**10).build_library(PROBE_SOURCE)
     tracer = Tracer(str(probe), make_device())
-    return lambda model: tracer.call(model, [torch.rand(64)], 0, trace=True, values=True)[2].new_values
+    return lambda model: tracer.call(model, [torch.rand(64)], 0, "values").work.new_values
 
 
 @pytest.mark.parametrize("kernel_at", [None, 0, 400, 799])
