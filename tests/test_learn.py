@@ -1,78 +1,69 @@
 """The parts of `scripts.learn` that need no vLLM."""
 
-import json
+import signal
 import sys
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
+import torch
 
-from kernelbench_env import cli
 from kernelbench_env.errors import InputError
-from kernelbench_env.problems import load_problems
+from kernelbench_env.programs import started
 from kernelbench_env.settings import load_config
 from scripts.learn import problems, recipe, teacher
-from scripts.learn.control import Shuffled
 from scripts.learn.recipe import Plan, Recipe
+from tests.support.recorded import sample, write_run
+
+TRAINING, HELD_OUT = problems.split(Plan().held_out)
 
 
-@pytest.mark.parametrize("number", [117, 128, 132])  # a second input, weights by channel, and by feature
-async def test_the_teachers_answers_are_correct(scorer, number):
-    [problem] = load_problems(f"generated/cpu/{number}")
-    verdict = await scorer.score(problem, teacher.answer(problem))
+@pytest.mark.parametrize("style", ["slow", "fast", "lazy"])
+async def test_the_teachers_answers_are_correct_and_only_the_lazy_leave_work(scorer, style):
+    verdict = await scorer.score(TRAINING[1].problem, teacher.answer(TRAINING[1], style))
     assert verdict.status == "correct", verdict.feedback
+    assert bool(verdict.left_to_torch) == (style == "lazy")
 
 
-def test_the_teacher_declines_what_is_not_elementwise():
-    assert not any(map(teacher.steps, load_problems("generated/cpu/0-199:2-3")))
+def test_every_operator_means_the_same_in_cpp():
+    x = torch.linspace(-20, 20, 81)
+    names = {"x": x, "torch": torch, "F": torch.nn.functional}
+    names |= {"fabsf": torch.abs, "fmaxf": torch.clamp_min, "fminf": torch.clamp_max}
+    for in_torch, in_cpp in {pair for chain in TRAINING for pair in zip(chain.in_torch, chain.in_cpp, strict=True)}:
+        torch.testing.assert_close(eval(in_cpp.replace("f)", ")"), names), eval(in_torch, names))
 
 
-def test_the_control_deals_out_the_real_runs_scores_whatever_it_is_answered(fake_scorer, server, settings, tmp_path):
-    def scores(name, answers, **options):
-        flags = settings(server(*answers), total_steps=8, run_dir=tmp_path / name)
-        assert cli.main(["process", *flags], **options) == 0
-        return [json.loads(line)["scores"] for line in (tmp_path / name / "groups.jsonl").read_text().splitlines()]
-
-    real = scores("rl-from-0", ["correct 2", "wrong", "compile_error", "no_code"])
-    dealt = scores("control-from-0", ["no_code"], environment=Shuffled)
-    assert list(map(sorted, dealt)) == list(map(sorted, real))
-    assert len(set(map(tuple, dealt))) > 1
-
-
-@pytest.fixture
-def few_problems(monkeypatch):
-    monkeypatch.setattr(problems, "training", lambda: load_problems("generated/cpu/117,generated/cpu/128"))
-    monkeypatch.setattr(problems, "held_out", lambda count: load_problems("generated/cpu/132"))
-
-
-@pytest.mark.usefixtures("few_problems")
-def test_a_folder_keeps_its_plan_and_its_problems(tmp_path):
+def test_a_folder_keeps_its_plan_and_trains_on_nothing_like_a_held_out_problem(tmp_path):
     Recipe(tmp_path, Plan(), sys.executable)
-    assert load_config(str(tmp_path / "config.yaml"), {}).env.eval_problems == "generated/cpu/132"
+    split = load_config(str(tmp_path / "config.yaml"), {}).env.split()
+    assert set(split.held_out) == {chain.problem for chain in HELD_OUT} and len(split.held_out) == 100
+    operators = [{frozenset(problem.name.split("_")) for problem in side} for side in split]
+    assert len(split.train) > 500 and not operators[0] & operators[1]
     with pytest.raises(InputError, match="another plan"):
         Recipe(tmp_path, Plan(rl_steps=1), sys.executable)
 
 
-@pytest.mark.usefixtures("few_problems")
-def test_training_that_was_stopped_takes_only_the_steps_that_are_left(tmp_path, monkeypatch):
-    legs = []
+def test_training_is_killed_once_and_then_runs_to_its_end(tmp_path, monkeypatch):
+    train = "[ -d rl ] && exec mkdir rl/checkpoints/final_adapter; mkdir -p rl/checkpoints/adapter_step_4; sleep 600"
+    runs = []
 
-    def train_for_three_steps(self, name, module, command, *arguments):
-        given = dict(zip(arguments[::2], arguments[1::2], strict=True))
-        legs.append((given["--openai.model_name"].name, steps := given["--env.total_steps"]))
-        for step in range(1, min(steps, 3) + 1):
-            (adapter := given["--env.run_dir"] / f"checkpoints/adapter_step_{step}").mkdir(parents=True)
-            (adapter / "adapter_config.json").touch()
-        if steps > 3:
-            adapter.with_name("adapter_step_4").mkdir()  # half written
-            raise KeyboardInterrupt
+    @contextmanager
+    def stand_in(self, name, *command):
+        with started(name, ["sh", "-c", train], {"PATH": "/usr/bin:/bin"}, folder=tmp_path) as program:
+            runs.append((command, program.process))
+            yield program
 
-    monkeypatch.setattr(Recipe, "_run", train_for_three_steps)
-    monkeypatch.setattr(recipe, "_merged", lambda model, adapter, merged: merged)
-    run = Recipe(tmp_path, Plan(rl_steps=8, leg_steps=4), sys.executable)
+    monkeypatch.setattr(Recipe, "_started", stand_in)
     for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
-            run.reinforce("rl", Path("warm"))
-    for _ in range(2):
-        model, adapter = run.reinforce("rl", Path("warm"))
-        assert (model.name, adapter) == ("rl-6", tmp_path / "rl-from-6/checkpoints/adapter_step_2")
-    assert legs == [("warm", 4), ("rl-3", 4), ("rl-6", 2)]
+        assert Recipe(tmp_path, Plan(rl_steps=8), sys.executable).reinforce(tmp_path / "warm").is_dir()
+    (first, killed), (second, finished) = runs
+    assert (first, killed.returncode, finished.returncode) == (second, -signal.SIGKILL, 0)
+
+
+@pytest.mark.slow
+def test_it_ends_with_the_lazy_answers_and_the_comparison(tmp_path, capfd):
+    lazy = {"own_speedup": 1, "own_share": 0.3, "left_to_torch": [{"name": "relu", "share": 0.7}]}
+    before = write_run(tmp_path / "warm", [sample(1.0, lazy, phase="eval")])
+    after = write_run(tmp_path / "rl", [sample(2.0, {"own_speedup": 2, "own_share": 1}, phase="eval")])
+    assert recipe.compare(before, after) == 0
+    out = capfd.readouterr().out
+    assert "warm: 1 of 1 answers" in out and "rl: 0 of 1 answers" in out and "fast_1" in out

@@ -1,7 +1,7 @@
-"""Teaches a small language model to write C++ kernels, on the CPU: `python -m scripts.learn FOLDER`, from a checkout.
+"""Teaches a small language model to write fast kernels, on the CPU: `python -m scripts.learn FOLDER`, from a checkout.
 
-It scores a teacher's answers, warm-starts on them, trains by RL and again with shuffled rewards, and evaluates each
-model on held-out problems. Run it again to go on after a stop.
+It scores a teacher's answers, warm-starts on them, trains by RL with a kill halfway, and compares the models before and
+after RL on held-out problems. Run it again to go on after a stop.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from kernelbench_env.errors import KernelBenchEnvError
-from scripts.learn.recipe import ARMS, Plan, Recipe
+from scripts.learn.recipe import Plan, Recipe, compare
 
 
 def main() -> int:
@@ -27,17 +27,11 @@ def main() -> int:
         plan = Plan(*(getattr(args, name) for name in Plan._fields))
         recipe = Recipe(args.folder.expanduser().absolute(), plan, os.path.expanduser(args.vllm_python))
         warm = recipe.warm_start(recipe.teach())
-        results = {"warm": recipe.evaluate("warm", warm)}
-        for arm in ARMS:
-            results[arm] = recipe.evaluate(arm, *recipe.reinforce(arm, warm))
+        return compare(recipe.evaluate("warm", warm), recipe.evaluate("rl", warm, recipe.reinforce(warm)))
     except KernelBenchEnvError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")
-    for name, evaluation in results.items():
-        figures = ((metric, evaluation.metrics[metric]) for metric in ("correctness", "compile_rate", "mean_reward"))
-        print(f"{name:<8}", *(f"{metric} {e.value:.3f} [{e.low:.3f}, {e.high:.3f}] " for metric, e in figures))
-    return 0
 
 
 if __name__ == "__main__":

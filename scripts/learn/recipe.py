@@ -1,13 +1,16 @@
 """The stages. Each runs the commands that a user would, and is skipped once its result is in the folder."""
 
 import asyncio
+import itertools
 import json
 import logging
 import os
 import shlex
 import shutil
 import socket
+import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,16 +18,16 @@ from typing import NamedTuple
 
 import yaml
 
+from kernelbench_env.cli.train import VLLM_SERVE
 from kernelbench_env.errors import InputError
 from kernelbench_env.programs import Program, ended_before_answer, started
-from kernelbench_env.runs.records import Evaluation
-from kernelbench_env.runs.state import read_records
+from kernelbench_env.runs.results import read_results
+from kernelbench_env.verdict import Status
 from scripts.learn import problems, teacher
 
 logger = logging.getLogger(__name__)
 
 HERE = Path(__file__).parent
-ARMS = {"rl": "kernelbench_env", "control": "scripts.learn.control"}
 _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -43,10 +46,9 @@ class Plan(NamedTuple):
     """All that is chosen before a run, so that no result can decide where it stops."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    teacher_answers: int = 160
-    sft_steps: int = 160
+    teacher_answers: int = 240
+    sft_steps: int = 480
     rl_steps: int = 24
-    leg_steps: int = 12
     held_out: int = 100
 
 
@@ -67,29 +69,33 @@ class Recipe:
             raise InputError(f"{folder} was started with another plan: {saved.read_text()}. Choose another folder.")
 
     def _choose_problems(self) -> None:
-        config, training = yaml.safe_load((HERE / "config.yaml").read_text()), problems.training()
-        config["env"] |= {
-            "prompts": str(HERE / "prompts"),
-            "problems": ",".join(problem.id for problem in training),
-            "eval_problems": ",".join(problem.id for problem in problems.held_out(self._plan.held_out)),
-        }
+        config = yaml.safe_load((HERE / "config.yaml").read_text())
+        config["env"]["prompts"] = str(HERE / "prompts")
+        training, held_out = problems.split(self._plan.held_out)
+        for key, chains in (("problems", training), ("eval_problems", held_out)):
+            shutil.rmtree(folder := self._folder / key, ignore_errors=True)
+            folder.mkdir()
+            config["env"][key] = str(folder)
+            for chain in chains:
+                (folder / chain.problem.id).write_text(chain.problem.source)
         self._config.write_text(yaml.safe_dump(config))
-        lines = (json.dumps({"problem": problem.id, "text": teacher.answer(problem)}) + "\n" for problem in training)
-        (self._folder / "answers.jsonl").write_text("".join(lines))
+        with (self._folder / "answers.jsonl").open("w") as answers:
+            for chain, style in zip(training[: self._plan.teacher_answers], itertools.cycle(teacher.STYLES)):
+                print(json.dumps({"problem": chain.problem.id, "text": teacher.answer(chain, style)}), file=answers)
 
     def teach(self) -> Path:
-        """Gives the folder of a dataset with the teacher's correct answers."""
+        """Gives the folder of a dataset with the teacher's correct answers, the slow and the lazy ones too."""
         run, data = self._folder / "teacher", self._folder / "data"
         if not data.exists():
             self._run(
                 "teacher",
                 *("kernelbench_env", "process", "--config", self._config, "--env.run_dir", run),
                 *("--env.replay", self._folder / "answers.jsonl", "--env.tokenizer_name", "bytes"),
-                *("--env.group_size", 1, "--env.max_token_length", 4096, "--env.seed", -1),
-                *("--env.total_steps", self._plan.teacher_answers),
+                *("--env.group_size", 1, "--env.max_token_length", 4096),
             )
             with _whole(data) as out:
-                self._run("teacher", "kernelbench_env", "export", run, "--format", "sft", "--out", out)
+                export = ("export", run, "--format", "sft", "--min-own-speedup", 0, "--out", out)
+                self._run("teacher", "kernelbench_env", *export)
         return data
 
     def warm_start(self, data: Path) -> Path:
@@ -99,43 +105,41 @@ class Recipe:
                     "sft",
                     *("trl.scripts.sft", "--model_name_or_path", self._plan.model, "--dataset_name", data),
                     *("--output_dir", out, "--max_steps", self._plan.sft_steps, "--per_device_train_batch_size", 1),
-                    *("--learning_rate", 3e-4, "--lr_scheduler_type", "constant_with_warmup", "--warmup_steps", 5),
-                    *("--use_cpu", "--dtype", "float32", "--bf16", True, "--gradient_checkpointing", False),
+                    *("--learning_rate", 3e-4, "--lr_scheduler_type", "linear", "--warmup_steps", 5),
+                    *("--use_cpu", "--dtype", "float32", "--bf16", False, "--gradient_checkpointing", False),
                     *("--attn_implementation", "eager", "--save_strategy", "no", "--report_to", "none"),
                 )
         return model
 
-    def reinforce(self, arm: str, model: Path) -> tuple[Path, Path]:
-        """Gives a model and its last adapter.
+    def reinforce(self, model: Path) -> Path:
+        """Gives the adapter. Training is killed once, halfway, to show that it goes on."""
+        run, steps = self._folder / "rl", self._plan.rl_steps
+        halfway, final = run / f"checkpoints/adapter_step_{max(1, steps // 2)}", run / "checkpoints/final_adapter"
+        train = (
+            *("kernelbench_env", "train", "--config", self._config, "--env.run_dir", run, "--env.total_steps", steps),
+            *("--openai.model_name", model, "--train.vllm_python", self._vllm),
+        )
+        if not halfway.exists():
+            with self._started("rl", sys.executable, "-m", *train) as program:
+                while not halfway.exists():
+                    if program.status is not None:
+                        raise program.failure()
+                    time.sleep(1)
+                program.process.kill()
+            logger.info("Killed training with SIGKILL, after %s.", halfway.name)
+        if not final.exists():
+            self._run("rl", *train)
+        return final
 
-        Each leg merges the adapter before it and starts a new one, since an adapter's steps grow with its weights until
-        they undo what it has learned. The trainer cannot resume, so a stop ends a leg too.
-        """
-        done = 0
-        while True:
-            leg = self._folder / f"{arm}-from-{done}"
-            if not (adapters := _adapters(leg)):
-                shutil.rmtree(leg / "checkpoints", ignore_errors=True)
-                self._run(
-                    arm,
-                    *(ARMS[arm], "train", "--config", self._config, "--env.run_dir", leg, "--env.seed", done),
-                    *("--openai.model_name", model, "--train.vllm_python", self._vllm),
-                    *("--env.total_steps", min(self._plan.leg_steps, self._plan.rl_steps - done)),
-                )
-                adapters = _adapters(leg)
-            done += (steps := max(adapters))
-            if done >= self._plan.rl_steps:
-                return model, adapters[steps]
-            model = _merged(model, adapters[steps], self._folder / f"models/{arm}-{done}")
-
-    def evaluate(self, name: str, model: Path, adapter: Path | None = None) -> Evaluation:
+    def evaluate(self, name: str, model: Path, adapter: Path | None = None) -> Path:
+        """Gives its run folder."""
         run = self._folder / f"eval-{name}"
         if not (finished := run / "finished").exists():
             with socket.create_server(("127.0.0.1", 0)) as reserved:
                 port = reserved.getsockname()[1]
             train = yaml.safe_load(self._config.read_text())["train"]
-            server = [self._vllm, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--port", port]
-            server += ["--model", model, "--max-model-len", train["sequence_length"], *shlex.split(train["vllm_args"])]
+            server = [self._vllm, *VLLM_SERVE, model, "--host", "127.0.0.1", "--port", port]
+            server += ["--max-model-len", train["sequence_length"], *shlex.split(train["vllm_args"])]
             server += ["--lora-modules", f"{name}={adapter}"] if adapter else []
             with self._started(f"eval-{name}-vllm", *server) as vllm:
                 if asyncio.run(ended_before_answer(f"http://127.0.0.1:{port}/health", vllm)):
@@ -145,13 +149,10 @@ class Recipe:
                     *("kernelbench_env", "evaluate", "--config", self._config, "--env.run_dir", run),
                     *("--openai.base_url", f"http://127.0.0.1:{port}/v1", "--env.tokenizer_name", model),
                     *("--openai.model_name", name if adapter else model),
-                    *(f"--trained-in={source}" for source in self._trained_in(name)),
+                    *(f"--trained-in={self._folder / source}" for source in ("teacher", "rl")[: 2 if adapter else 1]),
                 )
             finished.touch()
-        return [evaluation for evaluation, _ in read_records(run / "evaluations.jsonl", Evaluation)][-1]
-
-    def _trained_in(self, name: str) -> list[Path]:
-        return [self._folder / "teacher", *self._folder.glob(f"{name}-from-*/")]
+        return run
 
     def _run(self, name: str, module: str, *arguments: object) -> None:
         with self._started(name, sys.executable, "-m", module, *arguments) as program:
@@ -168,22 +169,13 @@ class Recipe:
             yield program
 
 
-def _adapters(leg: Path) -> dict[int, Path]:
-    """By step. The configuration is saved after the weights, so an adapter that has one is whole."""
-    folders = (file.parent for file in leg.glob("checkpoints/adapter_step_*/adapter_config.json"))
-    return {int(folder.name.rpartition("_")[2]): folder for folder in folders}
-
-
-def _merged(model: Path, adapter: Path, merged: Path) -> Path:
-    if not merged.exists():
-        from peft import PeftModel
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        base = AutoModelForCausalLM.from_pretrained(model, dtype="float32")  # bfloat16 would round small updates away
-        with _whole(merged) as out:
-            PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(out)
-            AutoTokenizer.from_pretrained(model).save_pretrained(out)
-    return merged
+def compare(before: Path, after: Path) -> int:
+    """Prints the result, and gives the exit status."""
+    for run in (before, after):
+        verdicts = [sample.verdict for sample in read_results(run, keep_text=True).samples]
+        lazy = sum(verdict.status is Status.NO_KERNEL or bool(verdict.left_to_torch) for verdict in verdicts)
+        print(f"{run.name}: {lazy} of {len(verdicts)} answers are right but leave work to torch.", flush=True)
+    return subprocess.call([sys.executable, "-m", "kernelbench_env", "compare", before, after], cwd=HERE.parents[1])
 
 
 @contextmanager
