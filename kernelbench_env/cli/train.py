@@ -42,7 +42,8 @@ _GROUPS_PER_BATCH = 4
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 _SHARED_GPU_MEMORY = 0.45
 _SILENT_SECONDS = 600.0
-VLLM_SERVE = ("-m", "vllm.entrypoints.cli.main", "serve")  # `vllm serve`, given only its Python
+# What `vllm serve` runs. That command itself fails in the CPU build, whose package has another name.
+VLLM_SERVE = ("-m", "vllm.entrypoints.launchers.api_server.entry", "--model")
 TRAINER = (sys.executable, "-m", "kernelbench_env.trainer")
 
 

@@ -1,4 +1,4 @@
-"""Takes the place of `vllm serve`: a real model and real LoRA adapters, no vLLM."""
+"""Takes the place of vLLM's server: a real model and real LoRA adapters, no vLLM."""
 
 import argparse
 import os
