@@ -57,7 +57,9 @@ def _load(options: Namespace, saved: Path | None) -> tuple[Any, torch.optim.Opti
         module
     ) in model.modules():  # checkpointing needs this mode, and dropout, which the sampler lacks, must not see it
         module.training = isinstance(module, GradientCheckpointingLayer)
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], weight_decay=0)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    # A mean over a batch's tokens gives gradients near the usual eps of 1e-8, which would shrink the steps.
+    optimizer = torch.optim.AdamW(trained, eps=1e-15, weight_decay=0)
     if saved:
         optimizer.load_state_dict(torch.load(saved / OPTIMIZER, map_location="cpu", weights_only=True))
     return model, optimizer
