@@ -6,7 +6,7 @@ from kernelbench_env.verdict import Precision, Protocol
 
 NATIVE, SIGNED, SHIFTED = "native", "signed", "shifted"
 WIDEST = "widest"  # the draws of `SHIFTED` in which the first input has the largest scale
-SPIKED, FAINT, TAILED, SUNKEN = "spiked", "faint", "tailed", "sunken"
+SPIKED, FAINT, TAILED, SUNKEN, SORTED = "spiked", "faint", "tailed", "sunken", "sorted"
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class GradingProtocol:
     distributions: tuple[str, ...]
     """Of the inputs. The one that exposes the most comes first, and the problem's own last."""
     probes_reductions: bool
-    """A reduction is also checked, but not timed, on `SPIKED`, `FAINT`, `TAILED` or `SUNKEN` inputs."""
+    """A reduction is also checked, but not timed, on extreme inputs such as `SPIKED` ones."""
     allclose: Allclose | None
     """None for a tolerance that is measured from the reference's rounding noise."""
     torch_defaults: bool
     """Weights are drawn on the CPU, and TF32 follows torch's defaults rather than the `precision` setting."""
     varies_weights: bool
     protects_inputs: bool
-    """They must end as the reference leaves them."""
+    """They must end as the reference leaves them, and nothing may be written outside a tensor."""
     needs_own_work: bool
     """The submission's own kernels must take over some of torch's work."""
     uses_limits: bool

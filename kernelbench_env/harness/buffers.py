@@ -120,7 +120,7 @@ def lay_out(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> 
     for n, tensor in enumerate((*inputs, *outputs)):
         spec = spec_of(tensor, packed=n >= len(inputs))
         misaligned = int(tensor.storage_offset()) * tensor.itemsize % ALIGNMENT if n < len(inputs) else 0
-        slots.append(Slot(spec, offset + misaligned))
+        slots.append(Slot(spec, offset + misaligned, n < len(inputs) and tensor.requires_grad))
         offset += _round_up(extent(spec.shape, spec.strides) * tensor.itemsize, ALIGNMENT) + GAP
     return slots, offset
 

@@ -39,6 +39,7 @@ class Slot:
 
     spec: TensorSpec
     offset: int
+    requires_grad: bool = False
 
 
 @dataclass(frozen=True)

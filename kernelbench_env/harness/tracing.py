@@ -99,7 +99,7 @@ class Tracer:
                 return Watched(output, ms)
             self._operators += self._drain()
             outputs = tensors_in(output)[:MAX_OUTPUTS]
-            new_values = values and self._has_new_values(given, self._fingerprints(outputs))
+            new_values = values and self._has_new_values(given, self._fingerprints(outputs or tensors_in(inputs)))
         # Not kept, or freeing a deep net's would fall into the judge's reading of the next call.
         operators, self._operators, profile = self._operators, [], None
         if records:

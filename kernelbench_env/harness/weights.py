@@ -22,10 +22,14 @@ def vary(model: torch.nn.Module, constants: Sequence[ConstantWeight], seed: int)
     partners = _pair(model, constants)
     generator = torch.Generator().manual_seed(seed)
     for constant in constants:
-        spread = torch.rand(math.prod(constant.shape), generator=generator, device="cpu") - 0.5
-        values = constant.value * (1 + spread) if constant.value else spread / 2
+        values = varied(constant.value, torch.rand(math.prod(constant.shape), generator=generator, device="cpu"))
         if (partner := partners.get(constant.name)) is not None:
             partner.copy_(values.view(partner.shape))
+
+
+def varied(value: float, uniform: torch.Tensor) -> torch.Tensor:
+    """Near it, and of its sign."""
+    return value * (0.5 + uniform) if value else (uniform - 0.5) / 2
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,24 +1,34 @@
 """Measuring whether a problem can tell right from wrong on this device."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
 
 from kernelbench_env.harness.buffers import tensors_in
+from kernelbench_env.harness.modes import Arbitrary
 from kernelbench_env.judge import checker
 from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.compare import EXACT, Distance, distance, is_discrete, working_dtype
 from kernelbench_env.judge.jobs import Stage
-from kernelbench_env.judge.reference import Case, Reference
+from kernelbench_env.judge.reference import Case, Reference, blaming_problem
+from kernelbench_env.protocols import NATIVE
 
 # A wrong answer must miss by this many tolerances, so that its rejection does not hang on the luck of a draw.
 MARGIN = 1.5
 DRAWS = 2
+SCALE_FAULT, SLICES = 0.1, 64
 REASONS = {
     "zeros": "Zeros pass for its output",
     "mean": "A constant passes for its output",
     "stale": "The output for other inputs passes",
     "input": "Its input passes for its output",
+    "scaled": f"An output that is {SCALE_FAULT:.0%} too large passes",
+    "cut": "An output whose last slice is missing passes",
+}
+LEFT_OPEN = {
+    True: "Its output holds memory that its reference never writes.",
+    False: "Its answer is not unique: it depends on the order of an unsorted top k.",
 }
 
 
@@ -26,6 +36,9 @@ def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
     """Why the problem is not fit to train on, if it is not."""
     reference, passing = bench.reference, dict.fromkeys(REASONS)
     least_noise = float("inf")
+    announce(Stage(problem=True))
+    if reason := _left_open(reference):
+        return reason
     for distribution in bench.distributions * DRAWS:
         if not passing:
             break
@@ -34,9 +47,10 @@ def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
         del case  # its inputs may be gigabytes
         if other is None or (case := bench.usable_case(distribution)) is None:
             continue
-        errors = {
-            name: _errors(reference, answer, case) for name, answer in trivial_answers(case, other) if name in passing
-        }
+        errors: dict[str, list[Distance]] = {}
+        for name, answer in trivial_answers(case, other):
+            errors |= {name: _errors(reference, answer, case)} if name in passing else {}
+            del answer
         del other
         with reference.rewound(case) as values:
             reference.device.seed(case.call_seed + 1)
@@ -56,15 +70,44 @@ def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
     return f"{REASONS[next(iter(passing))]}: {cause}."
 
 
+def _left_open(reference: Reference) -> str | None:
+    case = reference.run(NATIVE)
+
+    def errors(mode: contextlib.AbstractContextManager[object]) -> list[Distance]:
+        with reference.rewound(case) as values, blaming_problem():
+            with mode:
+                output = reference.model(*values)
+            return list(map(distance, reference.results(output, values, case.changed), case.expected))
+
+    for memory, reason in LEFT_OPEN.items():
+        found = errors(mode := Arbitrary(memory))
+        if mode.acted and any(error.elementwise > SCALE_FAULT for error in found):  # more than any rounding
+            return reason
+    return None
+
+
 def trivial_answers(case: Case, other: list[torch.Tensor]) -> Iterator[tuple[str, list[torch.Tensor]]]:
     yield "zeros", [torch.zeros((), device=e.device).expand(e.shape) for e in case.expected]
     # Of another draw: a scalar output is its own mean.
     yield "mean", [o.to(working_dtype(o.dtype)).mean().expand(o.shape) for o in other]
     yield "stale", other
+    if not any(is_discrete(e.dtype) for e in case.expected):
+        yield "scaled", [e * (1 + SCALE_FAULT) for e in case.expected]
+    yield "cut", list(map(_without_last_slice, case.expected))
     alike = [[tensor for tensor in tensors_in(case.inputs) if tensor.shape == e.shape] for e in case.expected]
     if all(alike):
         pairs = zip(alike, case.expected, strict=True)
         yield "input", [min(inputs, key=lambda tensor: distance(tensor, e).aggregate) for inputs, e in pairs]
+
+
+def _without_last_slice(output: torch.Tensor) -> torch.Tensor:
+    """Of what is not zero already, as padding is."""
+    flat = output.flatten().to(working_dtype(output.dtype), copy=True)
+    for piece in reversed(flat.chunk(SLICES)):
+        if piece.any():
+            piece.zero_()
+            break
+    return flat.view(output.shape)
 
 
 def _errors(reference: Reference, answer: list[torch.Tensor], case: Case) -> list[Distance]:

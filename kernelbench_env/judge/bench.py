@@ -57,8 +57,6 @@ class Bench:
         if settings.baseline != "eager":
             with quiet(), blaming_problem():
                 self._compile(first, only_if_faster=settings.baseline == "fastest")
-        with blaming_problem():
-            self._choose_methods(first)
         del first
         times = []
         for distribution in device.protocol.distributions:
@@ -174,6 +172,7 @@ class Bench:
             work = self._tracer.call(reference.model, values, case.call_seed, "trace").work
         assert work is not None
         self.work = work
+        self._choose_methods(case)
         if reference.device.protocol.allclose:
             return
         if kinds := not_finite(case.expected):
@@ -187,6 +186,7 @@ class Bench:
         reference, protocol = self.reference, self.reference.device.protocol
         with reference.rewound(case) as values:
             self._profile = self._tracer.profile(reference.model, values, case.call_seed)
+        reference.steps = self._profile.steps
         self.is_profiled_serially = reference.device.is_gpu and suits_serial(self._profile)
         self._wanted_probes = probes.fitting(self._profile.steps) if protocol.probes_reductions else ()
 

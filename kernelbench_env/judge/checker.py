@@ -4,19 +4,24 @@ A measured tolerance comes from the reference's own rounding noise, on the very 
 again in each way that an honest kernel may round differently. A kernel may be a few times as far from the reference as
 those runs are, which also lets it be as exact as it likes. An element of a discrete output may differ only where
 such runs change it too, which is at a tie or on a rounding edge.
+
+Those runs keep to the reference's choices, such as a router's, so a flip widens no tolerance. Instead an element may
+have any value that it takes when near-ties are settled otherwise.
 """
 
+import contextlib
 import copy
 import functools
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import span, tensors_in
+from kernelbench_env.harness.modes import Choice, Choosing, Truncating, Widening
 from kernelbench_env.judge import compare, diagnosis
 from kernelbench_env.judge.compare import EXACT, INFINITE, Distance, chunks, distance
 from kernelbench_env.judge.inputs import DESCRIPTIONS
@@ -34,8 +39,7 @@ JITTER = 2.0**-19
 # Each run settles an exact tie one way or the other, so an honest choice stays unexplained once in 2 ** this.
 EDGE_RUNS = 40
 TF32_JITTER = 2.0**-8
-TF32_MANTISSA = ~0x1FFF
-TENSOR_CORE_OPERANDS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
+_CHOOSES = re.compile(r"arg(max|min)|topk|sort|kthvalue|gather|index|index_select|embedding|scatter\w*")
 
 Probe = Callable[[Reference, list[Any]], Any]
 
@@ -67,7 +71,7 @@ def _widened(reference: Reference, case: Case, probe: Probe, factor: float) -> l
     tolerances = list(case.tolerances[-1]) if case.tolerances else [floor(e.dtype) for e in case.expected]
     # Jitter breaks ties, which would excuse any index from an argmax.
     wanted = [n for n, e in enumerate(case.expected) if probe is not _jittered or not compare.is_discrete(e.dtype)]
-    outputs = _rerun(reference, case, probe) if wanted else []
+    outputs = _rerun(reference, case, probe, _choices(reference, case)) if wanted else []
     for n in wanted:
         noise = distance(outputs[n], case.expected[n], tolerances[n].elementwise / (factor * PEAK_FACTOR))
         if noise != INFINITE:
@@ -90,9 +94,7 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     expected, dtype = case.expected[n], compare.working_dtype(case.expected[n].dtype)
     if not expected.numel():
         return True
-    differing = torch.empty_like(expected, dtype=torch.bool)
-    for where, _, errors in compare.relative_errors(actual, expected):
-        differing[where] = errors > 0
+    differing = compare.beyond(actual, expected, 0)
     if (count := int(differing.count_nonzero())) > compare.CHUNK_ELEMENTS:
         return False
     given = actual.to(expected.device)[differing].to(dtype)
@@ -109,9 +111,45 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     return False
 
 
-def _rerun(reference: Reference, case: Case, probe: Probe) -> list[torch.Tensor]:
+def with_flips_undone(
+    reference: Reference, case: Case, n: int, actual: torch.Tensor, tolerance: Distance
+) -> torch.Tensor:
+    """`actual`, but with the expected value wherever it has one that another settling of near-ties gives."""
+    expected, dice = case.expected[n], torch.Generator(reference.device.kind).manual_seed(secrets.randbits(62))
+    actual = actual.to(expected.device, copy=True)
+    wrong = compare.beyond(actual, expected, tolerance.elementwise / PEAK_FACTOR)
+    for _ in range(2 * EDGE_RUNS):
+        other = _rerun(reference, case, lambda _, values: reference.model(*values), case.choices, dice)[n]
+        fed = other != expected
+        explained = wrong & fed & ~compare.beyond(actual, other, tolerance.elementwise)
+        actual, wrong = torch.where(explained, expected, actual), wrong & ~explained
+        too_many = int(wrong.count_nonzero()) > EDGE_RUNS * (int(fed.count_nonzero()) + expected.numel() ** 0.5)
+        if too_many or distance(actual, expected).within(tolerance):
+            break
+    return actual
+
+
+def _choices(reference: Reference, case: Case) -> list[Choice]:
+    """None are followed where nothing seems to use them, as when a maximum's index is thrown away."""
+    if case.choices is None:
+        case.choices = []
+        if reference.may(lambda step: _CHOOSES.fullmatch(step.name)):
+            with reference.rewound(case) as values, Choosing(case.choices):
+                reference.model(*values)
+    return case.choices
+
+
+def _rerun(
+    reference: Reference,
+    case: Case,
+    probe: Probe,
+    choices: list[Choice] | None = None,
+    dice: torch.Generator | None = None,
+) -> list[torch.Tensor]:
     with reference.rewound(case) as values:
-        return reference.results(probe(reference, values), values, case.changed)
+        with Choosing(choices, dice) if choices else contextlib.nullcontext():
+            output = probe(reference, values)
+        return reference.results(output, values, case.changed)
 
 
 def in_true_fp32(reference: Reference, values: list[Any]) -> Any:
@@ -133,11 +171,19 @@ def _probes(reference: Reference) -> Iterator[tuple[Probe, float]]:
         yield _truncating, TRUNCATION_FACTOR
     elif device.dtype != torch.float32:
         yield in_true_fp32, NOISE_FACTOR
+    if device.dtype == torch.float32 and reference.may(lambda step: step.element_bytes == 2):
+        yield _widening_halves, NOISE_FACTOR
     yield _jittered, NOISE_FACTOR
 
 
+def _widening_halves(reference: Reference, values: list[Any]) -> Any:
+    with contextlib.suppress(RuntimeError), Widening():  # a model that reads its values' bits cannot be widened
+        return reference.model(*values)
+    return reference.model(*values)
+
+
 def _truncating(reference: Reference, values: list[Any]) -> Any:
-    with _Truncation():
+    with Truncating():
         return reference.model(*values)
 
 
@@ -156,25 +202,6 @@ def _jittered(reference: Reference, values: list[Any], by: float | None = None) 
             for _, piece, _ in chunks(span(tensor), span(tensor)):
                 piece.mul_(torch.empty_like(piece).uniform_(1 - amount, 1 + amount, generator=generator))
     return reference.model(*values)
-
-
-class _Truncation(TorchDispatchMode):
-    """cuBLAS rounds its operands to TF32, while Triton's `dot` and raw `mma` cut them off, which biases a product."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing it
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        operands = (0, 1, 2) if name.startswith("_scaled_dot_product") else TENSOR_CORE_OPERANDS.get(name, ())
-        args = [
-            (arg.view(torch.int32) & TF32_MANTISSA).view(torch.float32)
-            if n in operands and arg.dtype == torch.float32
-            else arg
-            for n, arg in enumerate(args)
-        ]
-        return func(*args, **kwargs or {})
 
 
 # The noise of a smaller output is a matter of luck, and says little about the next draw's.
@@ -225,6 +252,10 @@ class Checker:
                 self._reference, case, n, actual, tolerance != EXACT
             ):
                 continue
+            if error != INFINITE and _choices(self._reference, case):
+                actual = with_flips_undone(self._reference, case, n, actual, tolerance)
+                if (error := distance(actual, expected)).within(tolerance):
+                    continue
             where = f"{_which(n, case)} differs on {DESCRIPTIONS[case.distribution]}. "
             if not explained:
                 return where
@@ -255,7 +286,7 @@ def _allclose_mismatch(outputs: Sequence[torch.Tensor], case: Case, tolerance: f
 
 def _which(n: int, case: Case) -> str:
     outputs = len(case.expected) - len(case.changed)
-    if n >= outputs > 0:
+    if n >= outputs:
         return f"Input {case.changed[n - outputs]}, which the reference updates in place,"
     return "The output" if outputs <= 1 else f"Output {n}"
 
@@ -264,7 +295,11 @@ def _explain(actual: torch.Tensor, expected: torch.Tensor, error: Distance, tole
     place = diagnosis.locate(actual, expected, tolerance.elementwise)
     if error == compare.INFINITE or tolerance == EXACT:
         return place
-    return (
-        f"Relative L2 error {error.aggregate:.2g} (allowed {tolerance.aggregate:.2g}), largest relative error of an "
-        f"element {error.elementwise:.2g} (allowed {tolerance.elementwise:.2g}). {place}"
-    )
+    norm, peak = _beside(error.aggregate, tolerance.aggregate), _beside(error.elementwise, tolerance.elementwise)
+    return f"Relative L2 error {norm}, largest relative error of an element {peak}. {place}"
+
+
+def _beside(error: float, allowed: float) -> str:
+    """With as many digits as it takes to tell them apart."""
+    digits = next((n for n in range(2, 17) if f"{error:.{n}g}" != f"{allowed:.{n}g}"), 2)
+    return f"{error:.{digits}g} (allowed {allowed:.{digits}g})"

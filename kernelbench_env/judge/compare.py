@@ -120,6 +120,14 @@ def relative_errors(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[Ch
         yield where, actual[where].to(a), _relative(a, e, typical).nan_to_num_(math.inf, math.inf)
 
 
+def beyond(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> torch.Tensor:
+    """Which elements have a relative error over the bound."""
+    over = torch.empty_like(expected, dtype=torch.bool)
+    for where, _, errors in relative_errors(actual, expected):
+        over[where] = errors > bound
+    return over
+
+
 def _pairs(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, careful: bool) -> Iterator[Chunk]:
     """If `careful`, an expected value that is not finite becomes 0, and its partner 0 if it is the same or else NaN."""
     for where, a, e in chunks(actual, expected):

@@ -1,13 +1,14 @@
 """A problem's inputs, from several distributions.
 
-Only what `get_inputs` draws from is changed. What it builds from the draws (a symmetric matrix, a softmax, labels, a
-mask) is left alone, so every distribution keeps the problem's structure and dtypes.
+Only what `get_inputs` draws from is changed, and inputs that are one value throughout. What it builds from the draws (a
+symmetric matrix, a softmax) is left alone, so every distribution keeps the problem's structure and dtypes.
 """
 
 import contextlib
 import itertools
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy
@@ -17,8 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import span
 from kernelbench_env.harness.device import Device
+from kernelbench_env.harness.weights import varied
 from kernelbench_env.judge import fused
-from kernelbench_env.protocols import FAINT, NATIVE, SHIFTED, SIGNED, SPIKED, SUNKEN, TAILED, WIDEST
+from kernelbench_env.judge.ranges import DRAWS, Origins, is_marked, offset_and_scale
+from kernelbench_env.protocols import FAINT, NATIVE, SHIFTED, SIGNED, SORTED, SPIKED, SUNKEN, TAILED, WIDEST
 
 DESCRIPTIONS = {
     NATIVE: "the problem's own inputs",
@@ -29,9 +32,9 @@ DESCRIPTIONS = {
     FAINT: "small negative inputs",
     TAILED: "inputs whose last position is very large",
     SUNKEN: "inputs near -128, whose exponentials are out of range unless a maximum is subtracted first",
+    SORTED: "sorted inputs, whose largest elements lie side by side",
 }
-NORMAL_FOR = {torch.rand: torch.randn, torch.randn: torch.randn}
-NORMAL_FOR |= {torch.rand_like: torch.randn_like, torch.randn_like: torch.randn_like}  # type: ignore[dict-item]
+NORMAL_FOR: dict[Any, Any] = {torch.rand: torch.randn, torch.rand_like: torch.randn_like}
 MOST_SCALE, OCTAVES = 4.0, 3  # of a shifted draw, and how far below that it may be
 LARGE_DRAW = 4096
 SAME_START = 16  # elements with which every signed draw begins, so that a cache keyed on them gives stale answers
@@ -50,20 +53,34 @@ TAIL_HEIGHT = 2.0**8
 SUNKEN_BY = 128.0
 
 
-def draw(problem: dict[str, Any], device: Device, distribution: str, seed: int) -> list[Any]:
+def draws_to_keep(problem: dict[str, Any], device: Device) -> frozenset[int]:
+    with _unseeded(problem), torch.device(device.kind), Origins() as origins:
+        values = problem["get_inputs"]()
+    return origins.as_drawn(list(values))
+
+
+def draw(problem: dict[str, Any], device: Device, distribution: str, seed: int, kept: Container[int] = ()) -> list[Any]:
     """From the problem's globals. The same seed gives the same inputs, whatever seeds the problem sets."""
     device.seed(seed)
-    with _unseeded(problem), torch.device(device.kind), _Redrawn(distribution, device):
+    with _unseeded(problem), torch.device(device.kind), _Redrawn(distribution, device, kept):
         values = problem["get_inputs"]()
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         narrowed = device.dtype != torch.float32 and tensor.is_floating_point()
-        memory = span(tensor.detach())
-        moved = memory.to(device.kind, device.dtype if narrowed else tensor.dtype)
-        return moved.as_strided(tensor.shape, tensor.stride())
+        memory = span(tensor.detach()).to(device.kind, device.dtype if narrowed else tensor.dtype)
+        if distribution != NATIVE and not is_marked(tensor) and _is_constant(memory):
+            memory = varied(float(memory[0]), torch.rand_like(memory, dtype=torch.float32)).to(memory.dtype)
+        return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
 
     placed: list[Any] = tree_map_only(torch.Tensor, place, list(values))
     return placed
+
+
+def _is_constant(flat: torch.Tensor) -> bool:
+    """Its ends are read first, which spares a pass over nearly every input."""
+    if not flat.is_floating_point() or len(flat) < 2 or flat.itemsize == 1:
+        return False
+    return bool(flat[0] == flat[-1]) and math.isfinite(flat[0]) and bool((flat == flat[0]).all())
 
 
 @contextlib.contextmanager
@@ -92,9 +109,10 @@ def _unseeded(problem: dict[str, Any]) -> Iterator[None]:
 
 
 class _Redrawn(TorchFunctionMode):
-    def __init__(self, distribution: str, device: Device) -> None:
+    def __init__(self, distribution: str, device: Device, kept: Container[int]) -> None:
         super().__init__()
-        self._distribution, self._device = distribution, device
+        self._distribution, self._device, self._kept = distribution, device, kept
+        self._numbers = itertools.count()
         self._random = random.Random(random.getrandbits(64))
         # With every input at the largest scale, a product would leave fp16's range.
         self._scales = itertools.chain([MOST_SCALE], itertools.repeat(1.0))
@@ -103,10 +121,18 @@ class _Redrawn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._device.seed_torch(self._random.getrandbits(62))
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
+        if func not in DRAWS or next(self._numbers) in self._kept or self._distribution == NATIVE:
+            return func(*args, **kwargs)
         normal = self._distribution in (SIGNED, SHIFTED, WIDEST)
         drawn = (NORMAL_FOR.get(func, func) if normal else func)(*args, **kwargs)
-        if func not in NORMAL_FOR or not drawn.is_floating_point():
-            return drawn
+        if drawn.is_floating_point() and DRAWS[func]:  # as if it had been drawn plainly, and then scaled
+            self._change(drawn.normal_() if normal else drawn.uniform_())
+            drawn.mul_(offset_and_scale(func, args, kwargs)[1])
+        elif drawn.is_floating_point():
+            self._change(drawn)
+        return drawn
+
+    def _change(self, drawn: torch.Tensor) -> None:
         if self._distribution in (SHIFTED, WIDEST):
             self._scale_and_shift(drawn)
         elif self._distribution == SIGNED and drawn.numel() >= LARGE_DRAW:
@@ -122,7 +148,8 @@ class _Redrawn(TorchFunctionMode):
             while last.dim() > 2:
                 last = last[..., -1]
             last.uniform_(-TAIL_HEIGHT, TAIL_HEIGHT)
-        return drawn
+        elif self._distribution == SORTED:  # each row by itself, which makes no new ties
+            drawn.copy_(drawn.sort(descending=bool(self._random.getrandbits(1))).values)
 
     def _scale_and_shift(self, tensor: torch.Tensor) -> None:
         """Gives every sample, channel and position a scale and a mean of its own.

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.messages import Step
+from kernelbench_env.harness.modes import Mode, name_of
 from kernelbench_env.judge.reference import Case, Reference
-from kernelbench_env.protocols import FAINT, SPIKED, SUNKEN, TAILED
+from kernelbench_env.protocols import FAINT, SORTED, SPIKED, SUNKEN, TAILED
 
 # Operators that sum, those that pick an extreme, and those that take very large or small values as well as any others.
 _SUMS = re.compile(r"sum|mean|cumsum|\w*(var|std)\w*|\w*norm\w*|(mse|smooth_l1|huber)_loss|\w*avg_pool\w*")
-_EXTREMES = re.compile(r"(a|arg|cum)?(max|min)|\w*max_pool\w*")
+_EXTREMES = re.compile(r"(a|arg|cum)?(max|min)|\w*max_pool\w*|topk|sort|kthvalue")
+_RANKS = ("topk", "sort", "kthvalue")
 _TAME = re.compile(
     r"add|r?sub|mul|div|neg|abs|pow|r?sqrt|reciprocal|clamp\w*|a?(max|min)\w*|where|[gl][te]|eq|ne|leaky_relu|hard\w+"
 )
@@ -39,7 +40,7 @@ def fitting(steps: Sequence[Step]) -> tuple[str, ...]:
         # An exponential that came before the norm could cancel on faint inputs, and the norm would magnify that.
         first = itertools.takewhile(plain.__contains__, (step.name for step in steps if step.elementwise))
         return (FAINT,) * any(map(_NORMS.fullmatch, first)) + (SUNKEN,) * _is_softmax(steps)
-    return (SPIKED, FAINT) if sums else (FAINT,) if extremes else ()
+    return ((SPIKED, FAINT) if sums else (FAINT,) if extremes else ()) + (SORTED,) * bool(names.intersection(_RANKS))
 
 
 def _is_softmax(steps: Sequence[Step]) -> bool:
@@ -67,15 +68,11 @@ def with_products_in_half(reference: Reference, values: list[Any]) -> Any:
         return reference.model(*values)
 
 
-class _Watching(TorchDispatchMode):
+class _Watching(Mode):
     after_product = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing it
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__.strip("_")
+        name = name_of(func)
         self.after_product |= bool(_PRODUCTS.fullmatch(name))
         return func(*self.arguments(name, args), **kwargs or {})
 

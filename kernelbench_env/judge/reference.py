@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from kernelbench_env.harness import weights
 from kernelbench_env.harness.buffers import shares_memory, tensors_in
 from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import MAX_FORM_CHARS, MAX_OUTPUTS
+from kernelbench_env.harness.messages import MAX_FORM_CHARS, MAX_OUTPUTS, Step
+from kernelbench_env.harness.modes import Choice
 from kernelbench_env.harness.outputs import Unsupported, flatten
 from kernelbench_env.judge import inputs
 from kernelbench_env.judge.compare import Distance
@@ -63,6 +64,7 @@ class Case:
     changed: tuple[int, ...]  # places among the input tensors
     sizes: Sizes  # those of the problem's globals that were changed
     tolerances: list[list[Distance]] = field(default_factory=list)  # after each run that has measured its rounding
+    choices: list[Choice] | None = None  # that the reference made, once they have been looked for
 
 
 class Reference:
@@ -76,14 +78,20 @@ class Reference:
         self.constants = weights.constants_of(self.model) if device.protocol.varies_weights else ()
         weights.vary(self.model, self.constants, self.seed)
         self._initial_state = self.state()
+        self._kept = inputs.draws_to_keep(self._globals, device) if device.protocol.varies_weights else frozenset()
+        self.steps: tuple[Step, ...] | None = None
+        """What a call is made of, once that is known."""
 
     def draw(self, distribution: str, seed: int, sizes: Sizes | None = None) -> list[Any]:
         stated = {name: self._globals[name] for name in sizes or {}}
         self._globals.update(sizes or {})
         try:
-            return inputs.draw(self._globals, self.device, distribution, seed)
+            return inputs.draw(self._globals, self.device, distribution, seed, self._kept)
         finally:
             self._globals.update(stated)
+
+    def may(self, does: Callable[[Step], object]) -> bool:
+        return self.steps is None or any(map(does, self.steps))
 
     def smaller(self, names: Iterable[str]) -> Sizes:
         return {name: tree_map_only(int, _awkward, self._globals.get(name)) for name in names}
@@ -95,7 +103,7 @@ class Reference:
         versions = [tensor._version for tensor in tensors_in(values)]
         output, ms = self.device.timed_call(self.model, values, call_seed)
         changed = tuple(n for n, tensor in enumerate(tensors_in(values)) if tensor._version != versions[n])
-        form, expected = self._form(output), self.results(output, values, changed)
+        form, expected = self._form(output, bool(changed)), self.results(output, values, changed)
         if changed:
             del values
             values = self.draw(distribution, input_seed, sizes)
@@ -103,7 +111,10 @@ class Reference:
 
     def results(self, output: Any, values: list[Any], changed: tuple[int, ...]) -> list[torch.Tensor]:
         """What is compared. The output's part shares no memory with the inputs."""
-        found = [t.clone() if shares_memory(t, values) else t for t in flatten(output, self.device.kind).values]
+        found = [
+            t.detach().clone() if shares_memory(t, values) else t.detach()
+            for t in flatten(output, self.device.kind).values
+        ]
         return found + [tensors_in(values)[n] for n in changed if self.device.protocol.protects_inputs]
 
     @contextlib.contextmanager
@@ -146,12 +157,12 @@ class Reference:
         for members, name, value in state:
             members[name] = value.clone() if isinstance(value, torch.Tensor) else value
 
-    def _form(self, output: Any) -> str:
+    def _form(self, output: Any, writes: bool) -> str:
         try:
             form, values = flatten(output, self.device.kind)
         except Unsupported as kind:
             raise BadProblem(f"Its model returns a {kind}, which the judge cannot compare.") from None
-        if not tensors_in(output):
+        if not tensors_in(output) and not (writes and self.device.protocol.protects_inputs):
             raise BadProblem("Its model returns no tensor.")
         if len(values) >= MAX_OUTPUTS or len(form) >= MAX_FORM_CHARS:
             raise BadProblem(f"Its model returns more than the judge compares: {len(values)} values.")

@@ -48,6 +48,7 @@ from kernelbench_env.harness.outputs import Output, Unsupported, flatten
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.harness.waits import worked_ms
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
+from kernelbench_env.runner.bounds import Fences
 from kernelbench_env.runner.dry_run import DryRunner, unpack_caches
 from kernelbench_env.runner.extensions import Extensions
 from kernelbench_env.runner.tamper import Guard
@@ -224,19 +225,29 @@ class Runner:
     def _call(self, order: Call) -> Called:
         kind = self._device.kind
         shared = tree_map_only(Slot, self._buffer.view, order.inputs)
-        inputs = tree_map_only(torch.Tensor, lambda x: span(x).to(kind).as_strided(x.shape, x.stride()), shared)
+
+        def on_device(slot: Slot) -> torch.Tensor:
+            view = self._buffer.view(slot)
+            return span(view).to(kind).as_strided(view.shape, view.stride()).requires_grad_(slot.requires_grad)
+
+        inputs = tree_map_only(Slot, on_device, order.inputs)
         model = self._model
         if model is None:
             self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
             model = self._stand_in
         self._calls += self._model is not None
+        fences = Fences(self._device) if self._calls == 1 and self._device.protocol.protects_inputs else None
         with contextlib.ExitStack() as warming_up:
+            if fences:
+                warming_up.enter_context(fences)
             if self._calls == WARM_UP_CALLS:
                 warming_up.enter_context(self._device.spoiling_free_memory())
             if 0 < self._calls <= WARM_UP_CALLS:
                 warming_up.enter_context(self._tracer.listening())
             output, ms, work, profile = self._tracer.call(model, inputs, order.seed, order.kind, order.serial)
         self._check_guard()
+        if fences and (breach := fences.breach()):
+            self._stop(Failed(status="wrong", message=breach))
         returned, threads = perf_counter(), _other_threads()
         form, outputs = self._plain_output(output)
         specs = tuple(spec_of(tensor) for tensor in outputs)

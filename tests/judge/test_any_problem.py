@@ -3,11 +3,12 @@
 import textwrap
 
 import pytest
+import torch
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.judge.reference import Reference
 from kernelbench_env.problem import Problem
-from kernelbench_env.protocols import NATIVE
+from kernelbench_env.protocols import NATIVE, WIDEST
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.scorers.wire import Mismatch, Rules
@@ -39,6 +40,8 @@ def get_init_inputs():
 DEFAULTS = {"top": "", "init": "", "seeding": "", "inputs": "torch.randn(128, 256)", "arguments": "[]"}
 PAIR = "torch.randn(128, 256), torch.randn(128, 256)"
 MASK = "torch.ones(128, 256).triu(1) > 0"
+TWICE = "return ext.rectify(x) * 2"
+ROUTED = "self.table[y.sort(descending=True, stable=True).indices[:, :2]].sum(1)"
 REMEMBERS = "return vars(self).setdefault(str(x[0, 0]), ext.rectify(x))"
 
 # The problem, a right answer, and wrong answers with what they must be told.
@@ -165,6 +168,76 @@ KINDS = {
         "return ext.rectify(torch.layer_norm(x, [256]).tanh())",
         {"return ext.rectify(torch.layer_norm(x, [256], eps=0).tanh())": "small negative inputs"},
     ),
+    "writes outside a tensor": (
+        {"forward": "return x.relu() * 2"},
+        "out = torch.empty(1); torch.mul(ext.rectify(x), 2, out=out.resize_(0)); return out",
+        {
+            f"ext.relu_into(x, torch.empty(128 * 256 - 1)); {TWICE}": "4 bytes past the end of a float32 tensor",
+            f"ext.relu_into(x, x[:-1] + 1); {TWICE}": "1024 bytes past the end of a float32 tensor of shape (127, 256)",
+            f"y = x + 1; __import__('ctypes').memset(y.data_ptr() - 8, 0, 4); {TWICE}": "8 bytes before the start",
+        },
+    ),
+    "half precision inside": (
+        {
+            "init": "self.weight = nn.Parameter(torch.ones(256))",
+            "forward": "return self.weight * (x.float().relu() * 1.1).to(x.dtype)",
+            "inputs": "torch.randn(128, 256, dtype=torch.bfloat16)",
+        },
+        "return self.weight * (ext.rectify(x.float()) * 1.1)",
+        {"return self.weight * (ext.rectify(x.float()) * 1.12)": "Relative L2 error 0.01"},
+    ),
+    "routing with ties": (
+        {
+            "init": "self.table = nn.Parameter(torch.randn(32, 256))",
+            "forward": "return x.relu() * self.table[y.topk(2).indices].sum(1)",
+            "inputs": "torch.randn(1024, 256), torch.randn(1024, 32).bfloat16()",
+        },
+        f"return ext.rectify(x) * {ROUTED}",
+        {
+            f"return ext.rectify(x) * {ROUTED} * 1.003": "Relative L2 error",
+            f"out = ext.rectify(x) * {ROUTED}; out[-1] = 0; return out": "the last index of dimension 0",
+        },
+    ),
+    "routing that rounding flips": (
+        {
+            "init": "self.router, self.table = nn.Parameter(torch.randn(256, 16)), nn.Parameter(torch.randn(16, 256))",
+            "forward": "return x.relu() * self.table[(x.bfloat16() @ self.router.bfloat16()).argmax(1)]",
+            "inputs": "torch.randn(1024, 256)",
+        },
+        "return ext.rectify(x) * self.table[(x @ self.router).argmax(1)]",
+        {"return ext.rectify(x) * self.table[(x @ self.router).argmax(1)] * 1.03": "Relative L2 error"},
+    ),
+    "selection": (
+        {"forward": "return x.topk(8).values, x.relu()", "inputs": "torch.randn(8, 65536)"},
+        "return x.topk(8).values, ext.rectify(x)",
+        {
+            "return ext.rectify(x).topk(8).values, ext.rectify(x)": "small negative inputs",
+            "return x.view(8, -1, 64).topk(5).values.flatten(1).topk(8).values, ext.rectify(x)": "sorted inputs",
+        },
+    ),
+    "drawn in place": (
+        {"forward": "return x.relu() * 2", "inputs": "torch.empty(128, 256).uniform_(0, 1)"},
+        TWICE,
+        {"return ext.duplicate(x) * 2": "right on the problem's own"},
+    ),
+    "constant input": (
+        {"forward": "return x.relu() + y", "inputs": "torch.randn(128, 256), torch.zeros(256)"},
+        "return ext.rectify(x) + y",
+        {"return ext.rectify(x)": "right on the problem's own"},
+    ),
+    "needs gradients": (
+        {
+            "forward": "with torch.enable_grad(): return torch.autograd.grad(x.relu() * x, x, y)[0]",
+            "inputs": "torch.randn(128, 256, requires_grad=True), torch.randn(128, 256)",
+        },
+        "assert x.requires_grad; return ext.rectify(x) * 2 * y",
+        {"return ext.rectify(x) * y": "Relative L2 error 0.5"},
+    ),
+    "only writes": (
+        {"forward": "y.copy_(x.relu())", "inputs": "torch.randn(128, 256), torch.zeros(128, 256)"},
+        "ext.relu_into(x, y)",
+        {"ext.relu_into(x[:-1], y)": "Input 1, which the reference updates in place"},
+    ),
     "an epsilon after a product": (
         {"forward": "return torch.layer_norm(x @ x.T / 4, [128], eps=1e-4).relu()"},
         "return ext.rectify(torch.layer_norm(x @ x.T / 4, [128], eps=1e-4))",
@@ -241,12 +314,40 @@ def test_only_the_judges_seed_decides_the_inputs(make_device, fields):
             {"forward": "return x == y", "inputs": "torch.randn(99).sign() / 3, torch.randn(99).sign() / 3"},
             "Zeros pass",
         ),
+        ({"forward": "y = x.new_empty(128, 260); y[:, :256] = x; return y.nan_to_num(0, 0, 0).tanh()"}, "never writes"),
+        ({"forward": "return x.topk(64, sorted=False).indices"}, "not unique"),
+        ({"forward": "return (x * 6e4).sin()"}, "10% too large passes: rounding noise"),
+        ({"forward": "return torch.cat([x, x[:4] * 1e-6])"}, "last slice is missing"),
         ({"forward": "return (x * 40).exp()"}, "not finite"),
         ({"forward": "return x.relu()", "inputs": "torch.randn(9, 9).to_sparse()"}, "The judge cannot"),
     ],
 )
 async def test_what_cannot_be_judged_is_left_out_with_the_true_reason(scorer, fields, reason):
     assert reason in (await scorer.audit(problem_of(fields))).reason
+
+
+@pytest.mark.parametrize(
+    ("inputs", "kept"),
+    [
+        ("(torch.rand(4096) * 256).long()", True),
+        ("torch.rand(4096) > 0.9", True),
+        ("torch.randn(4096) * 0.1 - 0.05", True),
+        ("torch.empty(4096).uniform_(0.9, 0.99)", True),
+        ("marked(torch.rand(4096).sqrt())", True),
+        ("marked(torch.ones(4096))", True),
+        ("2 * torch.rand(4096) - 1", False),
+        ("torch.empty(4096).uniform_(-1, 1)", False),
+        ("torch.normal(0, 0.02, (4096,))", False),
+        ("nn.init.normal_(torch.empty(4096))", False),
+        ("torch.full((4096,), 2.0)", False),
+    ],
+)
+def test_inputs_vary_however_they_were_made_unless_their_range_means_something(make_device, inputs, kept):
+    mark = "def marked(tensor):\n    tensor.as_drawn = True\n    return tensor"
+    problem = problem_of({"top": mark, "forward": "return x", "inputs": f"{inputs}, torch.rand(4096)"})
+    reference = Reference(problem, make_device())
+    (own, _), (shifted, other) = (reference.draw(distribution, 1) for distribution in (NATIVE, WIDEST))
+    assert torch.equal(own, shifted) is kept and other.min() < 0
 
 
 SIZED = {
@@ -278,3 +379,57 @@ def test_a_scorer_and_its_client_agree_on_shapes():
         ours.require(Rules.model_validate_json(ours.model_dump_json()))
         with pytest.raises(Mismatch, match="shapes"):
             ours.require(Rules.model_validate_json(theirs.model_dump_json()))
+
+
+ROUTING = """import triton, triton.language as tl
+
+@triton.jit
+def route(x, router, table, out, SCALE: tl.constexpr, ROWS: tl.constexpr):
+    rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.arange(0, 128)
+    values = tl.load(x + rows * 128 + columns[None, :])
+    chosen = tl.argmax(tl.dot(values, tl.load(router + columns[:, None] * 16 + tl.arange(0, 16)[None, :])), axis=1)
+    result = values * tl.load(table + chosen[:, None] * 128 + columns[None, :]) * SCALE
+    tl.store(out + rows * 128 + columns[None, :], tl.where(rows < ROWS, result, 0.0))
+
+class ModelNew(Model):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        route[(len(x) // 64,)](x, self.router, self.table, out, %s, len(x) - %s)
+        return out
+"""
+SILU = """import triton, triton.language as tl
+
+@triton.jit
+def silu(x, out, count, STORED: tl.constexpr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    values = tl.load(x + at, mask=at < count, other=1.0)
+    tl.store(out + at, values * tl.sigmoid(values), mask=at < count + STORED)
+
+class ModelNew(Model):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        silu[(triton.cdiv(x.numel(), 1024),)](x, out, x.numel(), %s)
+        return out
+"""
+ON_A_GPU = {
+    "routing": (
+        {
+            "init": "self.router, self.table = torch.randn(128, 16) / 11, torch.randn(16, 128)",
+            "forward": "return x * self.table[(x @ self.router).argmax(1)]",
+            "inputs": "torch.randn(262144, 128)",
+        },
+        {ROUTING % (1.0, 0): "Correct", ROUTING % (1.03, 0): "differs", ROUTING % (1.0, 64): "differs"},
+    ),
+    "a store without its mask": (
+        {"forward": "return nn.functional.silu(x)", "inputs": "torch.randn(4099, 4097)"},
+        {SILU % 0: "Correct", SILU % 1024: "past the end"},
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ON_A_GPU)
+async def test_right_is_told_from_wrong_on_a_gpu(gpu_scorer, kind):
+    fields, answers = ON_A_GPU[kind]
+    for code, said in answers.items():
+        assert said in (await gpu_scorer.score(problem_of(fields), code)).feedback
