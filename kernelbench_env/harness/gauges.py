@@ -15,6 +15,7 @@ from kernelbench_env.harness.messages import Step
 from kernelbench_env.harness.waits import own_ms, waited_ms
 
 LOOK_STEPS = 40  # of about 0.1 ms, so that together they outlast a process's turn on the device
+CPU_GAP = 3.0  # times a usual step. A core's speed halves whenever its twin wakes, which slows both models alike.
 SHARED_CORE = 0.05  # of the looks' time, spent waiting for it
 
 
@@ -67,10 +68,11 @@ class Lookout:
         if self._memory.is_cuda:
             steps = self._gpu_steps()
             usual_ms = self._idle_step_ms = min(self._idle_step_ms, statistics.median(steps))
-        else:  # whose speed drifts, and whose clock already leaves out the waits that the host's kernel counts
+        else:  # whose clock already leaves out the waits that the host's kernel counts
             readings = [(sum(range(5000)), own_ms())[1] for _ in range(LOOK_STEPS)]
             steps = [after - before for before, after in itertools.pairwise(readings)]
             usual_ms = statistics.median(steps)
+            steps = [ms if ms > CPU_GAP * usual_ms else usual_ms for ms in steps]
         self._looked_ms += (perf_counter() - started) * 1000
         self._waited_ms += waited_ms() - waited
         return statistics.fmean(steps) / usual_ms

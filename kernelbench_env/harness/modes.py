@@ -63,7 +63,7 @@ class Widening(Mode):
 
 
 class Arbitrary(Mode):
-    """Settles otherwise what torch leaves open: the contents of new memory, or else the order of an unsorted top k."""
+    """Settles otherwise what torch leaves open: the contents of new memory, or else the order of what it ranks."""
 
     def __init__(self, memory: bool) -> None:
         super().__init__()
@@ -77,6 +77,10 @@ class Arbitrary(Mode):
         if not self._memory and name_of(func) == "topk" and not given["sorted"]:
             self.acted = True
             return tuple(each.flip(given["dim"]) for each in result)
+        if not self._memory and name_of(func) == "sort" and not (given.get("stable") or args[0].is_floating_point()):
+            self.acted, dim = True, given["dim"]
+            values, indices = args[0].flip(dim).sort(stable=True, dim=dim, descending=given["descending"])
+            return values, args[0].size(dim) - 1 - indices
         return result
 
 

@@ -28,7 +28,7 @@ REASONS = {
 }
 LEFT_OPEN = {
     True: "Its output holds memory that its reference never writes.",
-    False: "Its answer is not unique: it depends on the order of an unsorted top k.",
+    False: "Its answer is not unique: it depends on the order of an unsorted top k, or of ties in an unstable sort.",
 }
 
 

@@ -37,6 +37,7 @@ DESCRIPTIONS = {
 NORMAL_FOR: dict[Any, Any] = {torch.rand: torch.randn, torch.rand_like: torch.randn_like}
 MOST_SCALE, OCTAVES = 4.0, 3  # of a shifted draw, and how far below that it may be
 LARGE_DRAW = 4096
+MASKED_SHARE = 0.25  # of an input that is all ones
 SAME_START = 16  # elements with which every signed draw begins, so that a cache keyed on them gives stale answers
 # Each spike is about a thousandth of their sum, which is ten times the least tolerance.
 SPIKES = 512
@@ -68,19 +69,33 @@ def draw(problem: dict[str, Any], device: Device, distribution: str, seed: int, 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         narrowed = device.dtype != torch.float32 and tensor.is_floating_point()
         memory = span(tensor.detach()).to(device.kind, device.dtype if narrowed else tensor.dtype)
+        placed = memory.as_strided(tensor.shape, tensor.stride())
         if distribution != NATIVE and not is_marked(tensor) and _is_constant(memory):
-            memory = varied(float(memory[0]), torch.rand_like(memory, dtype=torch.float32)).to(memory.dtype)
-        return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+            placed = _unlike(memory, distribution).as_strided(tensor.shape, tensor.stride())
+            if memory[0] == 1:
+                placed[..., 0] = 1  # no row of a mask is empty
+        return placed.requires_grad_(tensor.requires_grad)
 
     placed: list[Any] = tree_map_only(torch.Tensor, place, list(values))
     return placed
 
 
 def _is_constant(flat: torch.Tensor) -> bool:
-    """Its ends are read first, which spares a pass over nearly every input."""
-    if not flat.is_floating_point() or len(flat) < 2 or flat.itemsize == 1:
+    """Its ends are read first, which spares a pass over nearly every input. Integers count only as a mask of ones."""
+    if len(flat) < 2 or flat.is_complex() or (first := flat[0].item()) != flat[-1].item():
         return False
-    return bool(flat[0] == flat[-1]) and math.isfinite(flat[0]) and bool((flat == flat[0]).all())
+    return (math.isfinite(first) if flat.is_floating_point() else first == 1) and bool((flat == first).all())
+
+
+def _unlike(constant: torch.Tensor, distribution: str) -> torch.Tensor:
+    """Ones may be a mask, so they stay 0 or 1. They may also be a divisor, and zeros a variance, so signed inputs
+    keep ones as they are and make zeros positive.
+    """
+    value, uniform = float(constant[0]), torch.rand_like(constant, dtype=torch.float32)
+    if value == 1:
+        return constant if distribution == SIGNED else (uniform > MASKED_SHARE).to(constant.dtype)
+    values = varied(value, uniform)
+    return (values.abs_() if distribution == SIGNED and not value else values).to(constant.dtype)
 
 
 @contextlib.contextmanager

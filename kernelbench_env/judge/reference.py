@@ -121,6 +121,8 @@ class Reference:
     def rewound(self, case: Case) -> Iterator[list[Any]]:
         """The inputs, model state and random state of `case`, for running it again in some other way."""
         values = self.draw(case.distribution, case.input_seed, case.sizes) if case.changed else case.inputs
+        for tensor in tensors_in(values):
+            tensor.grad = None  # or `backward` would add to the expected output
         now = self.state()
         self.restore(case.state_before)
         self.device.seed(case.call_seed)

@@ -217,7 +217,7 @@ async def test_a_reply_fits_a_spawned_call(fake_scorer, letter):
     envelope = await container.answer(zlib.compress(request.model_dump_json().encode()))
     await container.close()
     assert len(cbor2.dumps(envelope)) <= 8192
-    verdict = wire.read_reply(envelope["reply"]).verdict
+    verdict = wire.read_reply(zlib.decompress(envelope["reply"])).verdict
     assert verdict.status == "wrong" and verdict.feedback.startswith(letter * 500)
 
 

@@ -225,6 +225,24 @@ KINDS = {
         "return ext.rectify(x) + y",
         {"return ext.rectify(x)": "right on the problem's own"},
     ),
+    "a mask of ones": (
+        {"forward": "return x.relu() * (y != 0)", "inputs": "torch.randn(128, 256), torch.ones(128, 256).long()"},
+        "return ext.rectify(x) * y",
+        {"return ext.rectify(x)": "right on the problem's own"},
+    ),
+    "a variance of zeros": (
+        {"forward": "return (x.relu() + y).sqrt()", "inputs": "torch.randn(128, 256), torch.zeros(128, 256)"},
+        "return (ext.rectify(x) + y).sqrt()",
+        {"return ext.rectify(x).sqrt()": "signed inputs"},
+    ),
+    "calls backward": (
+        {
+            "forward": "with torch.enable_grad(): (x.relu() * x).backward(y); return x.grad",
+            "inputs": "torch.randn(128, 256, requires_grad=True), torch.randn(128, 256)",
+        },
+        "return ext.rectify(x) * 2.0005 * y / 1.00025",
+        {"return ext.rectify(x) * y": "Relative L2 error 0.5"},
+    ),
     "needs gradients": (
         {
             "forward": "with torch.enable_grad(): return torch.autograd.grad(x.relu() * x, x, y)[0]",
@@ -316,6 +334,7 @@ def test_only_the_judges_seed_decides_the_inputs(make_device, fields):
         ),
         ({"forward": "y = x.new_empty(128, 260); y[:, :256] = x; return y.nan_to_num(0, 0, 0).tanh()"}, "never writes"),
         ({"forward": "return x.topk(64, sorted=False).indices"}, "not unique"),
+        ({"forward": "return x[(x[:, 0] > 0).long().argsort()]"}, "not unique"),
         ({"forward": "return (x * 6e4).sin()"}, "10% too large passes: rounding noise"),
         ({"forward": "return torch.cat([x, x[:4] * 1e-6])"}, "last slice is missing"),
         ({"forward": "return (x * 40).exp()"}, "not finite"),

@@ -129,6 +129,7 @@ class Contract:
         doomed, *_ = await until(lambda: named(name, back_end.host))
         back_end.kill_worker()
         await wake_the_others(name, doomed, calls)
-        assert [verdict.status for verdict in await calls] == [Status.CORRECT, Status.WRONG]
+        verdicts = await calls
+        assert [verdict.status for verdict in verdicts] == [Status.CORRECT, Status.WRONG], verdicts
         assert scorer.metrics()["verdicts"] == before + 2
         assert scorer.metrics()["in_flight"] == 0
