@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_map_only
 HALVES = (torch.float16, torch.bfloat16)
 TF32_MANTISSA = ~0x1FFF
 TENSOR_CORE_OPERANDS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
-MOST_SCORES = 1 << 27  # a larger choice would take too much memory to follow
-# Times the most that rounding moved any score. A choice that rounding can flip then flips in a good share of the runs.
+MOST_SCORES = 1 << 26  # a larger choice would take too much memory to follow
+# Times how far rounding moved a score. A choice that rounding can flip then flips in a good share of the runs.
 DOUBT_FACTOR, LEAST_DOUBT = 3.0, 2.0**-22
+WORST_OF_A_ROW = 4.0  # times the median: another rounding may move any score that far
 
 
 class Mode(TorchDispatchMode):
@@ -90,7 +91,7 @@ class Choice:
 
     scores: torch.Tensor
     indices: torch.Tensor
-    doubt: float  # how far rounding may move a score
+    doubt: torch.Tensor  # how far rounding may move each score
 
 
 class Choosing(Mode):
@@ -107,19 +108,20 @@ class Choosing(Mode):
             return result
         scores, self._made = args[0].double(), self._made + 1
         if self._made > len(self._choices):
-            size = float(scores.nan_to_num(0, 0, 0).abs().max())
-            self._choices.append(Choice(scores.float(), _indices(result), LEAST_DOUBT * size))
+            least = scores.nan_to_num(0, 0, 0).abs_().mul_(LEAST_DOUBT).add_(1e-300)
+            self._choices.append(Choice(scores.clone(), _indices(result), least))
         if (choice := self._choices[self._made - 1]).scores.shape != scores.shape:
             return result
+        dim = _named(func, args, kwargs)["dim"]
         if self._dice:
-            noise = torch.empty_like(scores).uniform_(-choice.doubt, choice.doubt, generator=self._dice)
+            noise = torch.empty_like(scores).uniform_(-1, 1, generator=self._dice).mul_(choice.doubt)
             indices = _indices(func(noise.add_(scores), *args[1:], **kwargs))
         else:
-            indices, moved = choice.indices, (scores - choice.scores).nan_to_num_(0, 0, 0).abs_().max()
-            choice.doubt = max(choice.doubt, DOUBT_FACTOR * float(moved))
+            indices, moved = choice.indices, (scores - choice.scores).nan_to_num_(0, 0, 0).abs_()
+            usual = moved.median(-1 if dim is None else dim, keepdim=True).values
+            choice.doubt = choice.doubt.maximum(DOUBT_FACTOR * moved.maximum(WORST_OF_A_ROW * usual))
         if isinstance(result, torch.Tensor):
             return indices.clone()
-        dim = _named(func, args, kwargs)["dim"]
         picked = args[0].gather(dim, indices if indices.dim() == scores.dim() else indices.unsqueeze(dim))
         return picked.view(indices.shape), indices.clone()
 
