@@ -1,6 +1,5 @@
 """Measuring whether a problem can tell right from wrong on this device."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
@@ -49,7 +48,8 @@ def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
             continue
         errors: dict[str, list[Distance]] = {}
         for name, answer in trivial_answers(case, other):
-            errors |= {name: _errors(reference, answer, case)} if name in passing else {}
+            if name in passing:
+                errors[name] = _errors(reference, answer, case)
             del answer
         del other
         with reference.rewound(case) as values:
@@ -72,15 +72,9 @@ def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
 
 def _left_open(reference: Reference) -> str | None:
     case = reference.run(NATIVE)
-
-    def errors(mode: contextlib.AbstractContextManager[object]) -> list[Distance]:
-        with reference.rewound(case) as values, blaming_problem():
-            with mode:
-                output = reference.model(*values)
-            return list(map(distance, reference.results(output, values, case.changed), case.expected))
-
     for memory, reason in LEFT_OPEN.items():
-        found = errors(mode := Arbitrary(memory))
+        with blaming_problem():
+            found = list(map(distance, checker.rerun(reference, case, mode=(mode := Arbitrary(memory))), case.expected))
         if mode.acted and any(error.elementwise > SCALE_FAULT for error in found):  # more than any rounding
             return reason
     return None

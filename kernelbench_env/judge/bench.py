@@ -145,7 +145,7 @@ class Bench:
                 break
 
     def limit_ms(self, ceilings: Ceilings) -> float:
-        return ceilings.limit_ms(self._moved_bytes, self._profile.steps, self._input_bytes)
+        return ceilings.limit_ms(self._moved_bytes, self.reference.steps or (), self._input_bytes)
 
     def baseline_ms(self, case: Case) -> float:
         return case.ms if self._compiled is None else self.reference.time_again(self._compiled, case)
@@ -169,10 +169,11 @@ class Bench:
         largest = max((t for t in inputs if t.is_floating_point()), key=torch.Tensor.numel, default=None)
         self._input_bytes = reference.device.dtype.itemsize if largest is None else largest.itemsize
         with reference.rewound(case) as values, self._measuring_memory():
-            work = self._tracer.call(reference.model, values, case.call_seed, "trace").work
-        assert work is not None
-        self.work = work
-        self._choose_methods(case)
+            work, profile = self._tracer.call(reference.model, values, case.call_seed, "profile")[2:]
+        assert work is not None and profile is not None
+        self.work, reference.steps = work, profile.steps
+        self.is_profiled_serially = reference.device.is_gpu and suits_serial(profile)
+        self._wanted_probes = probes.fitting(profile.steps) if reference.device.protocol.probes_reductions else ()
         if reference.device.protocol.allclose:
             return
         if kinds := not_finite(case.expected):
@@ -180,15 +181,6 @@ class Bench:
         else:
             # Calibrating is the judge's greatest need for memory. Done now, torch's allocator holds on to enough.
             self.tolerances = survey(reference, case)
-
-    def _choose_methods(self, case: Case) -> None:
-        """The kind of profile, and the probes."""
-        reference, protocol = self.reference, self.reference.device.protocol
-        with reference.rewound(case) as values:
-            self._profile = self._tracer.profile(reference.model, values, case.call_seed)
-        reference.steps = self._profile.steps
-        self.is_profiled_serially = reference.device.is_gpu and suits_serial(self._profile)
-        self._wanted_probes = probes.fitting(self._profile.steps) if protocol.probes_reductions else ()
 
     def _lay_out(self, case: Case) -> tuple[list[Slot], int]:
         updated = len(case.changed) * self.reference.device.protocol.protects_inputs

@@ -21,7 +21,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import span, tensors_in
-from kernelbench_env.harness.modes import Choice, Choosing, Truncating, Widening
+from kernelbench_env.harness.modes import Choice, Choosing, Mode, Truncating, Widening
 from kernelbench_env.judge import compare, diagnosis
 from kernelbench_env.judge.compare import EXACT, INFINITE, Distance, chunks, distance
 from kernelbench_env.judge.inputs import DESCRIPTIONS
@@ -71,7 +71,10 @@ def _widened(reference: Reference, case: Case, probe: Probe, factor: float) -> l
     tolerances = list(case.tolerances[-1]) if case.tolerances else [floor(e.dtype) for e in case.expected]
     # Jitter breaks ties, which would excuse any index from an argmax.
     wanted = [n for n, e in enumerate(case.expected) if probe is not _jittered or not compare.is_discrete(e.dtype)]
-    outputs = _rerun(reference, case, probe, _choices(reference, case)) if wanted else []
+    if not wanted:
+        return tolerances
+    choices = _choices(reference, case)
+    outputs = rerun(reference, case, probe, Choosing(choices) if choices else None)
     for n in wanted:
         noise = distance(outputs[n], case.expected[n], tolerances[n].elementwise / (factor * PEAK_FACTOR))
         if noise != INFINITE:
@@ -86,7 +89,7 @@ def has_steady_infinities(reference: Reference, case: Case) -> bool:
         return False
     probes: list[Probe] = [probe for probe, _ in _probes(reference) if probe is not _jittered]
     probes.append(functools.partial(_jittered, by=TF32_JITTER))
-    return all(INFINITE not in map(distance, _rerun(reference, case, probe), case.expected) for probe in probes)
+    return all(INFINITE not in map(distance, rerun(reference, case, probe), case.expected) for probe in probes)
 
 
 def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor, noisy: bool) -> bool:
@@ -100,7 +103,7 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     given = actual.to(expected.device)[differing].to(dtype)
     low = high = expected[differing].to(dtype)
     for _ in range(EDGE_RUNS):
-        other = _rerun(reference, case, functools.partial(_jittered, by=TF32_JITTER if noisy else JITTER))[n]
+        other = rerun(reference, case, functools.partial(_jittered, by=TF32_JITTER if noisy else JITTER))[n]
         case.inputs = []  # they may be gigabytes
         case.inputs = reference.draw(case.distribution, case.input_seed, case.sizes)
         low, high = low.minimum(other[differing].to(dtype)), high.maximum(other[differing].to(dtype))
@@ -119,7 +122,7 @@ def with_flips_undone(
     actual = actual.to(expected.device, copy=True)
     wrong = compare.beyond(actual, expected, tolerance.elementwise / PEAK_FACTOR)
     for _ in range(2 * EDGE_RUNS):
-        other = _rerun(reference, case, lambda _, values: reference.model(*values), case.choices, dice)[n]
+        other = rerun(reference, case, mode=Choosing(_choices(reference, case), dice))[n]
         fed = other != expected
         explained = wrong & fed & ~compare.beyond(actual, other, tolerance.elementwise)
         actual, wrong = torch.where(explained, expected, actual), wrong & ~explained
@@ -139,15 +142,14 @@ def _choices(reference: Reference, case: Case) -> list[Choice]:
     return case.choices
 
 
-def _rerun(
+def rerun(
     reference: Reference,
     case: Case,
-    probe: Probe,
-    choices: list[Choice] | None = None,
-    dice: torch.Generator | None = None,
+    probe: Probe = lambda reference, values: reference.model(*values),
+    mode: Mode | None = None,
 ) -> list[torch.Tensor]:
     with reference.rewound(case) as values:
-        with Choosing(choices, dice) if choices else contextlib.nullcontext():
+        with mode or contextlib.nullcontext():
             output = probe(reference, values)
         return reference.results(output, values, case.changed)
 
@@ -266,7 +268,7 @@ class Checker:
         """In half precision the reference may overflow inside, as in a divisor, and give zeros."""
         if self._reference.device.dtype == torch.float32:
             return False
-        exact = _rerun(self._reference, case, in_true_fp32)[n].to(actual.dtype)
+        exact = rerun(self._reference, case, in_true_fp32)[n].to(actual.dtype)
         return distance(actual, exact).within(floor(actual.dtype))
 
     def _ignored(self, actual: torch.Tensor, case: Case, n: int, tolerance: Distance) -> str:
