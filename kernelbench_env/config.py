@@ -12,7 +12,7 @@ import platformdirs
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
-from kernelbench_env.verdict import Baseline, Language, Precision, Protocol, Shapes
+from kernelbench_env.verdict import Baseline, Language, Precision, Protocol, Shapes, Weights
 
 LANGUAGE_ENTRY_POINTS = "kernelbench_env.languages"
 ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -56,6 +56,12 @@ class ScoringSettings(BaseModel):
     )
     shapes: Annotated[Shapes, ANY_CASE] = Field(
         "fixed", description="`varied` also checks each kernel on hidden sizes. It is still timed at the problem's own."
+    )
+    gradients: bool = Field(False, description="A call is forward and backward, and the gradients are checked too.")
+    weights: Annotated[Weights, ANY_CASE] = Field(
+        "either",
+        description="A submission gets its weights from the reference's seed or by `load_state_dict`. "
+        "`loaded` allows only that, as a kernel for a real checkpoint needs.",
     )
     timed_calls: int = Field(
         6,

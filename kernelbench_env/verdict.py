@@ -3,13 +3,21 @@
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 Language = Literal["cuda", "triton", "tilelang", "cute", "cpp"]  # the bundled ones; other packages may add more
 Protocol = Literal["strict", "kernelbench"]
 Precision = Literal["tf32", "fp32", "fp16", "bf16"]
 Baseline = Literal["eager", "compile", "fastest"]
 Shapes = Literal["fixed", "varied"]
+Weights = Literal["either", "loaded"]
+Depth = Literal["compile", "test", "grade", "profile", "debug"]
+"""How far a submission is taken. Only a `grade` is paid.
+
+`compile` builds it, away from the device. `test` also checks it, and takes no times. `profile` grades it, and then asks
+the host's tools for the cause of a fault or of its speed. `debug` adds expected values, so it is for people alone.
+"""
+UNTIMED: tuple[Depth, ...] = ("compile", "test")
 
 MAX_FEEDBACK_CHARS = 2000
 
@@ -80,15 +88,31 @@ class Evidence(Record):
     shared_core: bool = Field(description="The judge too had to wait for its core, while no submission could run.")
 
 
+class Workload(Record):
+    """The figures of one timed workload."""
+
+    sizes: dict[str, JsonValue] = Field(description="Its entry in `get_workloads`.")
+    speedup: Positive
+    own_speedup: Positive | None = None
+    kernel_ms: Positive
+    reference_ms: Positive
+
+
 class Verdict(Record):
     """What became of one completion."""
 
     format: Literal[1] = 1
     status: Status
+    depth: Depth = Field("grade", description="At `compile` and `test`, `correct` only says that nothing failed.")
     feedback: str = Field("", description="Short text for the model. Holds no seeds and no expected values.")
+    findings: str = Field("", description="At `profile` and `debug`, what the host's tools found. Also for the model.")
+    values: str = Field("", description="At `debug`, expected and actual values. Never for a model.")
     speedup: Positive | None = None
     kernel_ms: Positive | None = None
     reference_ms: Positive | None = None
+    workloads: tuple[Workload, ...] = Field(
+        (), description="Those timed, of a problem that has several. The verdict's figures are their geometric means."
+    )
     uncertainty: float | None = Field(None, ge=0, description="Relative standard error of the speedup.")
     limit_ms: Positive | None = Field(
         None, description="The reference's operations and bytes at the device's measured ceilings."
@@ -115,7 +139,7 @@ class Verdict(Record):
     stage_seconds: dict[str, float] = Field(default_factory=dict)
     evidence: Evidence | None = None
 
-    @field_validator("feedback")
+    @field_validator("feedback", "findings", "values")
     @classmethod
     def _shorten(cls, feedback: str) -> str:
         text = feedback.encode(errors="replace").decode()  # a lone surrogate is not valid JSON
@@ -124,7 +148,7 @@ class Verdict(Record):
     @model_validator(mode="after")
     def _timed_only_if_correct(self) -> Self:
         timed = [value is not None for value in (self.speedup, self.kernel_ms, self.reference_ms)]
-        if timed != [self.status is Status.CORRECT] * 3:
+        if timed != [self.status is Status.CORRECT and self.depth not in UNTIMED] * 3:
             raise ValueError("speedup, kernel_ms and reference_ms are set on a correct verdict, and on no other")
         if self.status is not Status.CORRECT and (self.own_speedup, self.own_share) != (None, None):
             raise ValueError("own_speedup and own_share are set only on a correct verdict")

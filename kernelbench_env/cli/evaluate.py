@@ -59,7 +59,8 @@ async def run(args: Namespace, config: Config) -> int:
     print(printable(f"Prompt: {prompt}. Language: {device.language}. Device: {device.name}."))
     sampling = f" Episodes a problem: {env.eval_episodes}. Temperature: {env.temperature_of('eval'):g}."
     print(
-        f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}, shapes {env.shapes}. "
+        f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}, shapes {env.shapes}"
+        f"{', with gradients' * env.gradients}{', weights loaded' * (env.weights == 'loaded')}. "
         f"Turns: {env.max_turns}.{'' if current.replay else sampling}"
     )
     reported = [problem for problem in current.held_out.problems if problem.id not in evaluation.left_out]

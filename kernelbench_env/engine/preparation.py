@@ -13,7 +13,7 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.messages import DryRun, Extension, Interrupted, Load, NeedsBuild, Scout, Target
 from kernelbench_env.judge.runners import BuildWanted, Disturbed, Rejected, RunnerProcess
 from kernelbench_env.problem import Problem
-from kernelbench_env.verdict import Status
+from kernelbench_env.verdict import Depth, Status
 
 MAX_EXTENSIONS = 16
 IMPORT_SECONDS, DRY_RUN_SECONDS, PACKING_SECONDS = 20.0, 5.0, 5.0
@@ -25,6 +25,7 @@ class Submission:
 
     problem: Problem
     code: str
+    depth: Depth = "grade"
     extensions: list[Extension] = field(default_factory=list)
     compiled: bytes = b""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))

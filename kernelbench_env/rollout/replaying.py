@@ -12,7 +12,7 @@ from kernelbench_env.inference.saved import Saved
 from kernelbench_env.problem import Problem
 from kernelbench_env.runs.state import GRADING_SETTINGS, RunState
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class NoScorer:
     async def __aexit__(self, *exc_info: object) -> None:
         pass
 
-    async def score(self, problem: Problem, completion: str) -> Verdict:
+    async def score(self, problem: Problem, completion: str, depth: Depth = "grade") -> Verdict:
         return Verdict(status=Status.UNSCORED, feedback="The replayed run has no verdict. --env.regrade true gets one.")
 
     async def audit(self, problem: Problem) -> Audit:

@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 # Records that were made under other values of these would not belong together.
 _FIXED = (
     *("problems", "eval_fraction", "eval_problems", "replay", "regrade", "tokenizer_name", "group_size", "max_turns"),
-    *("language", "protocol", "precision", "baseline", "shapes", "turn_credit", "turn_discount", "tie_errors"),
+    *("language", "protocol", "precision", "baseline", "shapes", "gradients", "weights"),
+    *("turn_credit", "turn_discount", "tie_errors"),
     *RewardSettings.model_fields,
 )
 _FIXED_IN_EVALUATE = (

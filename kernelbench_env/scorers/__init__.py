@@ -6,7 +6,7 @@ from typing import Protocol, Self
 from kernelbench_env import extras
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problem import Problem
-from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Verdict
 
 
 class Scorer(Protocol):
@@ -21,7 +21,7 @@ class Scorer(Protocol):
         """Known once the scorer has been entered."""
         ...
 
-    async def score(self, problem: Problem, completion: str) -> Verdict:
+    async def score(self, problem: Problem, completion: str, depth: Depth = "grade") -> Verdict:
         """Exactly one verdict. Cancelling the call stops the work.
 
         A failure of ours has already been retried when it comes back as `unscored`.

@@ -16,7 +16,7 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.submission import extract_code, why_no_code
 from kernelbench_env.tasks import SharedCalls
-from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +65,11 @@ class Front(ABC):
     def device(self) -> DeviceInfo:
         return self._device
 
-    async def score(self, problem: Problem, completion: str) -> Verdict:
-        verdict = await self._score(problem, completion)
+    async def score(self, problem: Problem, completion: str, depth: Depth = "grade") -> Verdict:
+        verdict = await self._score(problem, completion, depth)
         self._counts["verdicts"] += 1
         settings = self._settings.model_dump(include={"protocol", "precision", "baseline"})
-        return verdict.model_copy(update={"device": self.device.name, **settings})
+        return verdict.model_copy(update={"device": self.device.name, "depth": depth, **settings})
 
     async def audit(self, problem: Problem) -> Audit:
         return await self._share(self._audits, problem.digest, lambda: self._audit(problem))
@@ -92,7 +92,7 @@ class Front(ABC):
         """Whatever it starts, it leaves to `_exit` to end."""
 
     @abstractmethod
-    async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict: ...
+    async def _grade(self, problem: Problem, code: str, completion: str, depth: Depth) -> Verdict: ...
 
     @abstractmethod
     async def _audit(self, problem: Problem) -> Audit: ...
@@ -100,7 +100,7 @@ class Front(ABC):
     @abstractmethod
     def _metrics(self) -> dict[str, float]: ...
 
-    async def _score(self, problem: Problem, completion: str) -> Verdict:
+    async def _score(self, problem: Problem, completion: str, depth: Depth) -> Verdict:
         if len(completion) > MAX_COMPLETION_CHARS:
             return Verdict(status=Status.NO_CODE, feedback=f"The answer is over {MAX_COMPLETION_CHARS} characters.")
         code = await asyncio.to_thread(extract_code, completion)
@@ -108,12 +108,12 @@ class Front(ABC):
             return Verdict(status=Status.NO_CODE, feedback=await asyncio.to_thread(why_no_code, completion))
         if len(code) > MAX_CODE_CHARS:
             return Verdict(status=Status.COMPILE_ERROR, feedback=f"The code is over {MAX_CODE_CHARS} characters.")
-        key = (problem.digest, hashlib.sha256(code.encode(errors="replace")).digest())
+        key = (problem.digest, hashlib.sha256(code.encode(errors="replace")).digest(), depth)
         reused = key in self._verdicts
         self._counts["reused"] += reused
         self._counts["in_flight"] += 1
         try:
-            verdict = await self._share(self._verdicts, key, lambda: self._grade(problem, code, completion))
+            verdict = await self._share(self._verdicts, key, lambda: self._grade(problem, code, completion, depth))
         finally:
             self._counts["in_flight"] -= 1
         return verdict.model_copy(update={"stage_seconds": {}}) if reused else verdict

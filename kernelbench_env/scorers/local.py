@@ -13,7 +13,7 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.languages import language_for
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers.front import Front
-from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class LocalScorer(Front):
         self._dispatcher = Dispatcher(settings, device, self._machine.preparer, self._pool, workers)
         return device
 
-    async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict:
-        return await self._dispatcher.grade(Submission(problem, code))
+    async def _grade(self, problem: Problem, code: str, completion: str, depth: Depth) -> Verdict:
+        return await self._dispatcher.grade(Submission(problem, code, depth))
 
     async def _audit(self, problem: Problem) -> Audit:
         return await self._dispatcher.audit(problem)

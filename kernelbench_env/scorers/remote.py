@@ -18,7 +18,7 @@ from kernelbench_env.scorers.front import Front
 from kernelbench_env.scorers.wire import Reply, Request, Rules
 from kernelbench_env.submission import extract_code
 from kernelbench_env.tasks import SharedCalls
-from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +73,11 @@ class RemoteScorer(Front):
         self._rules = self._rules.model_copy(update={"language": reply.rules.language})  # which prompts will ask for
         return reply.device
 
-    async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict:
+    async def _grade(self, problem: Problem, code: str, completion: str, depth: Depth) -> Verdict:
         # The reasoning around the code is most of a completion, and can stay here.
         text = code if await asyncio.to_thread(extract_code, code) == code else completion
-        request = Request(rules=self._rules, problem=problem, completion=text.encode(errors="replace").decode())
+        text = text.encode(errors="replace").decode()
+        request = Request(rules=self._rules, problem=problem, completion=text, depth=depth)
         try:
             verdict = (await self._ask(request, ATTEMPTS)).verdict
         except Transient as failure:

@@ -13,7 +13,18 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers import Scorer
-from kernelbench_env.verdict import Audit, Baseline, DeviceInfo, Precision, Protocol, Record, Shapes, Verdict
+from kernelbench_env.verdict import (
+    Audit,
+    Baseline,
+    Depth,
+    DeviceInfo,
+    Precision,
+    Protocol,
+    Record,
+    Shapes,
+    Verdict,
+    Weights,
+)
 
 
 class Mismatch(InputError):
@@ -30,6 +41,8 @@ class Rules(Record):
     baseline: Baseline | None = None
     language: str | None = None
     shapes: Shapes | None = None
+    gradients: bool | None = None
+    weights: Weights | None = None
     timed_calls: int | None = None  # at least: more only make a verdict more precise
 
     @classmethod
@@ -54,6 +67,7 @@ class Request(Record):
     rules: Rules = Rules()
     problem: Problem | None = None
     completion: str | None = None
+    depth: Depth = "grade"
 
 
 class Reply(Record):
@@ -110,7 +124,7 @@ async def answer(scorer: Scorer, settings: ScoringSettings, request: Request) ->
     request.rules.require(rules)
     verdict = audit = None
     if request.problem and request.completion is not None:
-        verdict = await scorer.score(request.problem, request.completion)
+        verdict = await scorer.score(request.problem, request.completion, request.depth)
     elif request.problem:
         audit = await scorer.audit(request.problem)
     return Reply(

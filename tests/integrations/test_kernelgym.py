@@ -58,7 +58,7 @@ async def test_only_our_own_failures_fail_the_task(code, expected):
 
 
 async def test_coverage_is_the_own_share():
-    async def score(problem, completion):
+    async def score(problem, completion, depth="grade"):
         left = (Hotspot(name="aten::mm", share=0.75),)
         times = {"speedup": 1, "kernel_ms": 2, "reference_ms": 2}
         return Verdict(status=Status.CORRECT, own_share=0.25, own_speedup=1, left_to_torch=left, **times)
@@ -86,7 +86,7 @@ async def test_a_task_outlives_its_request_and_keeps_its_place_in_the_queue():
     scorer, release = FakeScorer(), asyncio.Event()
     plain = scorer.score
 
-    async def score(problem, completion):
+    async def score(problem, completion, depth="grade"):
         scorer.scoring += 1
         await release.wait()
         return await plain(problem, completion)

@@ -22,7 +22,7 @@ class Container(FakeScorer):
         self.started, self.working, self.problems = asyncio.Event(), asyncio.Event(), Counter()
         self.started.set()
 
-    async def score(self, problem, completion):
+    async def score(self, problem, completion, depth="grade"):
         self.problems[problem.id] += 1
         await self.working.wait()
         return Verdict(status=Status.WRONG)

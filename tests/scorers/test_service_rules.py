@@ -157,7 +157,7 @@ async def test_a_half_sent_request_loses_its_place_on_any_route(monkeypatch):
 async def test_siblings_reach_the_scorer_together():
     scorer, together = FakeScorer(), asyncio.Barrier(8)
 
-    async def score(problem, completion):
+    async def score(problem, completion, depth="grade"):
         await together.wait()
         return Verdict(status=Status.WRONG)
 
@@ -256,7 +256,7 @@ async def test_a_frozen_service_is_given_up_on_but_a_slow_verdict_is_not(monkeyp
 
 async def test_a_service_with_no_device_left_stops_its_clients():
     class Failed(FakeScorer):
-        async def score(self, problem, completion):
+        async def score(self, problem, completion, depth="grade"):
             self.device_states = lambda: {"cpu": "out of service"}
             raise HostError("No scoring device is left in service.")
 

@@ -10,7 +10,7 @@ from typing import Self
 from kernelbench_env import cli, scorers
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
-from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+from kernelbench_env.verdict import UNTIMED, Audit, DeviceInfo, Status, Verdict
 
 
 class FakeScorer:
@@ -36,7 +36,7 @@ class FakeScorer:
         self.open = False
         print(f"fake scorer closed with {self.scoring} calls running", file=sys.stderr, flush=True)
 
-    async def score(self, problem: Problem, completion: str) -> Verdict:
+    async def score(self, problem: Problem, completion: str, depth: str = "grade") -> Verdict:
         word, _, rest = completion.strip().partition(" ")
         self.scoring += 1
         self.most_at_once = max(self.most_at_once, self.scoring)
@@ -51,6 +51,8 @@ class FakeScorer:
             raise HostError("No device is left in service.")
         if self.down and word == "correct":
             return Verdict(status=Status.UNSCORED, feedback="The host is in trouble.")
+        if word == "correct" and depth in UNTIMED:
+            return Verdict(status=Status.CORRECT, depth=depth, feedback="Nothing failed.")
         if word == "correct":
             speedup = float(rest) if rest.replace(".", "", 1).isdecimal() else 1
             return Verdict(

@@ -27,7 +27,7 @@ from kernelbench_env.scorers.front import Front
 from kernelbench_env.scorers.ray.actors import BuildActor, JudgeActor, Prepared
 from kernelbench_env.scorers.ray.fleet import CallFailed, Fleet
 from kernelbench_env.scorers.ray.plan import barred_nodes, make_plan
-from kernelbench_env.verdict import Audit, DeviceInfo, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Verdict
 
 NODE_LABEL = "ray.io/node-id"
 CALLS_PER_JUDGE = 2 * MOST_SIBLINGS  # an idle judge starts on the first to arrive, so a batch must form behind another
@@ -72,10 +72,10 @@ class RayScorer(Front):
         self._exit.push_async_callback(fleet.close)
         return fleet
 
-    async def _grade(self, problem: Problem, code: str, completion: str) -> Verdict:
+    async def _grade(self, problem: Problem, code: str, completion: str, depth: Depth) -> Verdict:
         if all(member.failure for member in self._builders.members):
             raise HostError(f"No builder is left in service. {self._builders.members[0].failure}")
-        return await self._dispatcher.grade(Submission(problem, code))
+        return await self._dispatcher.grade(Submission(problem, code, depth))
 
     async def _audit(self, problem: Problem) -> Audit:
         return await self._dispatcher.audit(problem)
