@@ -7,6 +7,7 @@ from kernelbench_env.verdict import Precision, Protocol
 NATIVE, SIGNED, SHIFTED = "native", "signed", "shifted"
 WIDEST = "widest"  # the draws of `SHIFTED` in which the first input has the largest scale
 SPIKED, FAINT, TAILED, SUNKEN, SORTED = "spiked", "faint", "tailed", "sunken", "sorted"
+LOUD, RAISED, LOWERED = "loud", "raised", "lowered"
 
 
 @dataclass(frozen=True)

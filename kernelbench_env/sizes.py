@@ -1,6 +1,7 @@
 """The sizes of a problem's inputs that `shapes: varied` and growth may change. Reads its source, and never runs it."""
 
 import ast
+import re
 import symtable
 from collections.abc import Iterator
 
@@ -26,6 +27,15 @@ def free_sizes(source: str) -> list[str]:
     while more := {source for name in fixed for source in built_from.get(name, ())} - fixed:
         fixed |= more
     return sorted(drawing & whole - fixed)
+
+
+def has_workloads(source: str) -> bool:
+    return bool(re.search(r"^(def )?get_workloads\b", source, re.MULTILINE))
+
+
+def names_read(source: str) -> set[str]:
+    """The top-level names that any function or class reads."""
+    return {name for scope in symtable.symtable(source, "problem", "exec").get_children() for name in _globals(scope)}
 
 
 def ways_to_grow(source: str) -> list[Literals]:

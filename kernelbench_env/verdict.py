@@ -1,7 +1,7 @@
 """The records that scoring returns."""
 
 from enum import StrEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
@@ -17,11 +17,17 @@ Depth = Literal["compile", "test", "grade", "profile", "debug"]
 `compile` builds it, away from the device. `test` also checks it, and takes no times. `profile` grades it, and then asks
 the host's tools for the cause of a fault or of its speed. `debug` adds expected values, so it is for people alone.
 """
+Sizes = dict[str, Any]
+"""A workload: new values for some of a problem's top-level names."""
 UNTIMED: tuple[Depth, ...] = ("compile", "test")
 
 MAX_FEEDBACK_CHARS = 2000
 
 Positive = Annotated[float, Field(gt=0)]
+
+
+def shown(sizes: Sizes) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in sizes.items())[:160]
 
 
 class Record(BaseModel):
@@ -74,14 +80,21 @@ class Series(Record):
     profile: Attribution | None = None
 
 
+class Timing(Record):
+    """The timed calls of one workload."""
+
+    sizes: dict[str, JsonValue] = Field(default_factory=dict)
+    series: tuple[Series, ...]
+    harness_ms: Measured = Field(description="What a round takes beyond its call.")
+    least_ms: Measured = Field(description="No call is paid as quicker than this.")
+
+
 class Evidence(Record):
     """What the figures of a `correct` verdict were decided from, by `judge.decide`."""
 
     gpu: bool
-    series: tuple[Series, ...]
+    timings: tuple[Timing, ...]
     idle_ms: Measured = Field(description="What the device's clock reads for an empty call.")
-    harness_ms: Measured = Field(description="What a round takes beyond its call.")
-    least_ms: Measured = Field(description="No call is paid as quicker than this.")
     looks: tuple[Measured, ...] = Field(
         description="Before each draw, how many times as long some fixed work took as on an idle device."
     )
@@ -166,6 +179,7 @@ class Audit(Record):
     precision: Precision = "tf32"
     reference_ms: Positive | None = None
     data_bytes: int | None = Field(None, ge=0, description="The size of its inputs and outputs.")
+    signatures: tuple[str, ...] = Field((), description="For each workload, its inputs' shapes, strides and dtypes.")
 
 
 class DeviceInfo(Record):

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 RETRY_SECONDS = 0.5  # or a process that is still dying would take every try
-MOST_DISTRIBUTIONS = 8  # more than there are, but a problem can make its judge name any
+MOST_DISTRIBUTIONS = 16  # more than there are, but a problem can make its judge name any
 ADMITTED_PER_DEVICE = 64  # further submissions wait, which holds sampling back
 
 
@@ -109,6 +109,9 @@ class Dispatcher:
                 await building
             except (HostError, OSError) as error:
                 return JobResult(Fault(str(error), shortage=True), Stage(), True, 0.0)
+            if submission.depth == "compile":
+                built = Verdict(status=Status.CORRECT, depth="compile", feedback="It compiles. It has not been run.")
+                return JobResult(built, Stage(), True, 0.0)
             result = await self._judge(submission.problem, submission, again)
             submission.seconds["queue"] += result.queue_seconds
             if not isinstance(result.outcome, NeedsBuild):
@@ -118,9 +121,10 @@ class Dispatcher:
     async def _judge(self, problem: Problem, submission: Submission | None, again: bool = False) -> JobResult:
         fatal = self._fatal_distributions[problem.digest]
         code, extensions = (submission.code, tuple(submission.extensions)) if submission else (None, ())
-        compiled = submission.compiled if submission else b""
+        compiled, depth = (submission.compiled, submission.depth) if submission else (b"", "grade")
+        timeout, gradients = self._settings.run_timeout, self._settings.gradients
         for _ in range(MOST_DISTRIBUTIONS):
-            job = Job(problem, code, extensions, self._settings.run_timeout, frozenset(fatal), compiled, again)
+            job = Job(problem, code, extensions, timeout, frozenset(fatal), compiled, again, depth, gradients)
             result = await self._judges.run(job)
             fault, distribution = result.outcome, result.stage.distribution
             if not (isinstance(fault, Fault) and fault.fatal and not fault.shortage and distribution):
@@ -139,7 +143,8 @@ class AuditCache:
         package = Path(__file__).parents[1]
         sources = sorted(path for part in ("judge/*.*", "harness/*.*", "protocols.py") for path in package.glob(part))
         versions = (hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), version("torch"))
-        self._context = (*versions, device.name, settings.precision, settings.protocol, settings.baseline)
+        rules = settings.model_dump(include={"precision", "protocol", "baseline", "gradients", "weights"})
+        self._context = (*versions, device.name, rules)
 
     def get(self, problem: Problem) -> Audit | None:
         try:

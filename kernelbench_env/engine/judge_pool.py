@@ -144,7 +144,9 @@ class JudgePool:
         unfinished = batch[len(results) :]
         for queued, result in zip(batch, results, strict=False):
             outcome = result.outcome
-            if isinstance(outcome, Again):
+            if isinstance(outcome, Again) and outcome.loads_weights and not queued.job.loads_weights:
+                queued.job = replace(queued.job, loads_weights=True)
+            elif isinstance(outcome, Again):
                 logger.info("Grading a submission to %s again, alone: %s.", queued.job.problem.id, outcome.reason[:200])
                 if queued.job.again:  # only a problem that has changed its judge says so twice
                     outcome = Fault("The judge asked for a second retry.", of_problem=True)
@@ -235,8 +237,9 @@ class JudgePool:
             digest = preferred if preferred in self._waiting else next(iter(self._waiting))
             jobs = deque(queued for queued in self._waiting.pop(digest) if not queued.result.done())
             batch = [jobs.popleft()] if jobs else []
-            while jobs and len(batch) < most and _takes_company(batch[0].job) and _takes_company(jobs[0].job):
-                batch.append(jobs.popleft())
+            for queued in [queued for queued in jobs if _go_together(batch[0].job, queued.job)][: most - 1]:
+                jobs.remove(queued)
+                batch.append(queued)
             if jobs:  # to the back, so that an idle judge takes up another problem
                 self._waiting[digest] = jobs
             if batch:
@@ -250,8 +253,10 @@ class JudgePool:
         self._waiting.clear()
 
 
-def _takes_company(job: Job) -> bool:
-    return job.code is not None and not job.again
+def _go_together(*jobs: Job) -> bool:
+    """Deeper ones would keep their siblings waiting for seconds."""
+    depths = {job.depth for job in jobs}
+    return depths in ({"grade"}, {"test"}) and all(job.code is not None and not job.again for job in jobs)
 
 
 def _settle(queued: QueuedJob, result: JobResult | Exception) -> None:

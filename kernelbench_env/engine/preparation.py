@@ -36,7 +36,8 @@ class Preparer:
         self, settings: ScoringSettings, builder: Builder, server: Callable[[], socket.socket], workers: int
     ) -> None:
         self._settings, self._builder, self._server = settings, builder, server
-        self._target = Target(builder.capability, settings.protocol, settings.precision) if builder.capability else None
+        rules = settings.protocol, settings.precision, settings.gradients
+        self._target = Target(builder.capability, *rules) if builder.capability else None
         self._scouts = asyncio.Semaphore(workers)
 
     async def prepare(self, submission: Submission) -> None:

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness import driver
 from kernelbench_env.harness.waits import waited_ms
+from kernelbench_env.harness.workloads import sized
 from kernelbench_env.protocols import PROTOCOLS, GradingProtocol
-from kernelbench_env.verdict import Precision, Protocol
+from kernelbench_env.verdict import Precision, Protocol, Sizes
 
 CYCLES_PER_MS = 2_000_000  # roughly
 # A host that has just woken takes 0.2 ms to launch its first kernel, and that time varies.
@@ -81,9 +82,11 @@ CPU_CACHE_BYTES = 4 << 20
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_PERTURB = -1, -4, -6
 
 
-def init_arguments(problem: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+def init_arguments(problem: dict[str, Any], sizes: Sizes | None = None) -> tuple[Sequence[Any], dict[str, Any]]:
     """From the problem's globals. `[arguments, keywords]` is taken as such where `Model` accepts it."""
-    match arguments := problem["get_init_inputs"]():
+    with sized(problem, sizes or {}):
+        arguments = problem["get_init_inputs"]()
+    match arguments:
         case [list() | tuple() as positional, dict() as keywords]:
             with contextlib.suppress(TypeError):
                 inspect.signature(problem["Model"]).bind(*positional, **keywords)
@@ -140,7 +143,7 @@ class Device:
         if self.is_gpu:
             torch.cuda.default_generators[0].manual_seed(seed)
 
-    def construct(self, model_class: Callable[..., Any], problem: dict[str, Any], seed: int) -> Any:
+    def construct(self, model_class: Callable[..., Any], problem: dict[str, Any], seed: int, sizes: Sizes) -> Any:
         """A model in train mode. Drawing its weights on the device takes a fraction of the time."""
         on_gpu = self.is_gpu and not self.protocol.torch_defaults
         with warnings.catch_warnings():
@@ -149,12 +152,12 @@ class Device:
             torch.set_default_tensor_type("torch.cuda.FloatTensor" if on_gpu else "torch.FloatTensor")
             try:
                 self.seed(seed)
-                arguments, keywords = init_arguments(problem)
+                arguments, keywords = init_arguments(problem, sizes)
                 self.seed(seed)
                 model = model_class(*arguments, **keywords)
                 if isinstance(model, torch.nn.Module) and any(map(torch.nn.parameter.is_lazy, model.parameters())):
                     # A lazy module draws its weights in its first call, as if it had been given its sizes here.
-                    with torch.random.fork_rng([0] if self.is_gpu else []):
+                    with torch.random.fork_rng([0] if self.is_gpu else []), sized(problem, sizes):
                         inputs = problem["get_inputs"]()
                     kind = self.kind if on_gpu else "cpu"
                     model.to(kind)(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(kind), list(inputs)))

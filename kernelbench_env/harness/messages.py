@@ -15,13 +15,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from kernelbench_env.compiler.request import BuildRequest
-from kernelbench_env.verdict import Hotspot, Precision, Protocol, Record
+from kernelbench_env.verdict import Hotspot, Precision, Protocol, Record, Sizes
 
 MAX_REPLY_BYTES = 4 << 20
 MAX_OUTPUTS = 256
 MAX_FORM_CHARS = 1 << 14
 MAX_STEPS = 2048
-WARM_UP_CALLS = 2  # in each runner, before any call is timed
+WARM_UP_CALLS = 2  # of each workload, before any call is timed
 COMPILED_ARCHIVE = "compiled.zip"
 PROBE_SOURCE = "".join(Path(__file__).with_name(name).read_text() for name in ("probe.cpp", "launches.cpp"))
 Watch = Literal["time", "trace", "values", "profile"]  # what is found out about a call: see `Tracer.call`
@@ -66,6 +66,24 @@ class ConstantWeight:
 
 
 @dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    fingerprint: int  # the same for any order of the same values
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to build a model, for those workloads that give its constructor the same arguments."""
+
+    sizes: Sizes
+    seed: int
+    constants: tuple[ConstantWeight, ...] = ()
+    checkpoint_seed: int | None = None  # of a reference whose `state_dict` it then loads
+    trained: tuple[Weight, ...] | None = None  # the parameters whose gradients a call gives, if it gives any
+
+
+@dataclass(frozen=True)
 class Start:
     """The probe's descriptor comes with the order."""
 
@@ -96,8 +114,7 @@ class Place:
 class Load:
     problem_source: str
     extensions: tuple[Extension, ...]
-    seed: int = 0
-    constants: tuple[ConstantWeight, ...] = ()
+    blueprints: tuple[Blueprint, ...] = ()
     compiled: bytes = b""
 
 
@@ -108,6 +125,7 @@ class Target:
     capability: str
     protocol: Protocol
     precision: Precision
+    gradients: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,6 +152,16 @@ class Call:
     seed: int
     kind: Watch = "time"
     serial: bool = False  # of the profile
+    workload: int = 0
+    model: int = 0  # a place among the blueprints
+
+
+@dataclass(frozen=True)
+class Weigh:
+    """Asks whether a model holds these weights of the reference's."""
+
+    model: int
+    weights: tuple[Weight, ...]
 
 
 @dataclass(frozen=True)
@@ -222,6 +250,12 @@ class Called(Record):
     profile: Profile | None = None
 
 
+class Weighed(Record):
+    type: Literal["weighed"] = "weighed"
+    lacks: str = Field(max_length=200, description="The first weight whose values no tensor of the model holds.")
+    loadable: bool = Field(description="`load_state_dict` would change something.")
+
+
 class NeedsBuild(Record):
     type: Literal["build"] = "build"
     request: BuildRequest
@@ -237,8 +271,8 @@ class Failed(Record):
     short_of_memory: bool = False
 
 
-Order = Start | Attach | Place | Load | Scout | DryRun | Call | Quiet
-Reply = Ready | Note | Called | NeedsBuild | Failed
+Order = Start | Attach | Place | Load | Scout | DryRun | Call | Weigh | Quiet
+Reply = Ready | Note | Called | Weighed | NeedsBuild | Failed
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])
 
 

@@ -55,10 +55,10 @@ std::string log_text, drained;
 std::vector<std::string> fingerprints;
 struct Unread {
   std::vector<size_t> indices;
-  std::vector<at::Tensor> parts;  // three for each
+  std::vector<at::Tensor> parts;  // kParts for each
 };
 auto& unread = *new std::map<at::ScalarType, Unread>;  // never destroyed, as the allocator may go first
-constexpr size_t kMostUnread = 1024;
+constexpr size_t kMostUnread = 1024, kParts = 4;
 constexpr size_t kMaxLogBytes = 64 << 20;
 std::atomic<long> operators{0};
 thread_local int depth = 0;
@@ -83,14 +83,13 @@ std::string printable(std::string text) {
   return text;
 }
 
-// One for each three parts.
+// One for each kParts parts.
 std::vector<std::string> read_now(at::TensorList parts) {
   auto numbers = at::stack(parts).cpu().to(at::kLong);
   const auto* read = numbers.const_data_ptr<int64_t>();
-  std::vector<std::string> texts;
-  for (size_t n = 0; n < parts.size(); n += 3)
-    texts.push_back("\"" + std::to_string(read[n]) + " " + std::to_string(read[n + 1]) + " " +
-                    std::to_string(read[n + 2]) + "\"");
+  std::vector<std::string> texts(parts.size() / kParts);
+  for (size_t n = 0; n < parts.size(); ++n)
+    texts[n / kParts] += (n % kParts ? " " : "\"") + std::to_string(read[n]) + ((n + 1) % kParts ? "" : "\"");
   return texts;
 }
 
@@ -111,7 +110,8 @@ void read_fingerprints() {
   current_op = outer;
 }
 
-// The same for any copy or permutation of a tensor. A wrapping sum alone would miss a doubling or a negation.
+// The same for any copy of a tensor. A wrapping sum alone would miss a doubling or a negation, and the sum of a sample
+// shows that elements were moved.
 std::string fingerprint(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor.is_cuda() != (synchronize != nullptr) ||
       tensor.unsafeGetTensorImpl()->is_wrapped_number())
@@ -123,14 +123,17 @@ std::string fingerprint(const at::Tensor& tensor) {
     auto bits = tensor.view(type);
     auto [least, most] = bits.aminmax();
     auto sum = bits.sum(type);
+    int64_t step = bits.numel() / 1024 | 1;
+    bool dense = bits.is_non_overlapping_and_dense();
+    auto sample = dense ? bits.as_strided({(bits.numel() + step - 1) / step}, {step}).sum(type) : sum;
     // What a subclass or a dispatch mode makes could spoil a whole batch.
-    if (at::isTensorSubclassLike(sum)) return read_now({sum, least, most})[0];
+    if (at::isTensorSubclassLike(sum)) return read_now({sum, least, most, sample})[0];
     std::lock_guard lock(log_mutex);
     size_t index = fingerprints.size();
     fingerprints.push_back("null");
     Unread& batch = unread[type];
     batch.indices.push_back(index);
-    batch.parts.insert(batch.parts.end(), {sum, least, most});
+    batch.parts.insert(batch.parts.end(), {sum, least, most, sample});
     if (batch.indices.size() == kMostUnread) read_fingerprints();
     return "#" + std::to_string(index);
   } catch (const std::exception&) {

@@ -22,7 +22,7 @@ from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.messages import MAX_OUTPUTS, Profile, Watch, Work
 from kernelbench_env.harness.profiles import Launch, cpu_profile, gpu_profile
 
-ZEROS = "0 0 0"  # the fingerprint of any fresh buffer too, so it says nothing of who made an output
+ZEROS = "0 0 0 0"  # the fingerprint of any fresh buffer too, so it says nothing of who made an output
 SMALL_EXPORT = 4096  # elements: a table or a few statistics, not the problem's data
 _ALLOCATES = re.compile(r"aten::(new_)?empty\w*")
 _FILLS = re.compile(r"aten::((new_)?full\w*|fill_|scalar_tensor)")

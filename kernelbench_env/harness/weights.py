@@ -1,11 +1,13 @@
-"""Varying the weights that start as constants, so that leaving out a norm's scale or bias shows in the output."""
+"""Pairing two models' weights. Those that start as constants are varied, so that leaving out a norm's scale shows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from kernelbench_env.harness.messages import ConstantWeight
+from kernelbench_env.harness.messages import ConstantWeight, Weighed, Weight
+
+_BITS = {1: torch.int8, 2: torch.int16}
 
 
 def constants_of(model: torch.nn.Module) -> tuple[ConstantWeight, ...]:
@@ -40,6 +42,22 @@ def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
             if type(value) is torch.Tensor:
                 found[f"{prefix}.{name}".lstrip(".")] = value
     return found
+
+
+def described(tensors: Mapping[str, torch.Tensor]) -> tuple[Weight, ...]:
+    def fingerprint(tensor: torch.Tensor) -> int:
+        return int(tensor.detach().flatten().view(_BITS.get(tensor.itemsize, torch.int32)).sum(dtype=torch.int32))
+
+    dense = {name: tensor for name, tensor in tensors.items() if tensor.layout == torch.strided and tensor.numel()}
+    return tuple(Weight(name, tuple(each.shape), fingerprint(each.contiguous())) for name, each in dense.items())
+
+
+def weigh(model: torch.nn.Module, wanted: Sequence[Weight]) -> Weighed:
+    own = {weight.name: weight for weight in described(tensors_of(model))}
+    held = {weight.fingerprint for weight in own.values()}
+    alike = [(own[each.name], each) for each in wanted if each.name in own and own[each.name].shape == each.shape]
+    lacks = next((weight.name for weight in wanted if weight.fingerprint not in held), "")
+    return Weighed(lacks=lacks[:200], loadable=any(ours != theirs for ours, theirs in alike))
 
 
 def _pair(model: torch.nn.Module, constants: Sequence[ConstantWeight]) -> dict[str, torch.Tensor]:

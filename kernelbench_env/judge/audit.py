@@ -7,10 +7,11 @@ import torch
 from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.modes import Arbitrary
 from kernelbench_env.judge import checker
-from kernelbench_env.judge.bench import Bench
+from kernelbench_env.judge.bench import TimedBench
 from kernelbench_env.judge.compare import EXACT, Distance, distance, is_discrete, working_dtype
 from kernelbench_env.judge.jobs import Stage
-from kernelbench_env.judge.reference import Case, Reference, blaming_problem
+from kernelbench_env.judge.reference import BadProblem, Case, Reference, blaming_problem
+from kernelbench_env.judge.suite import Suite
 from kernelbench_env.protocols import NATIVE
 
 # A wrong answer must miss by this many tolerances, so that its rejection does not hang on the luck of a draw.
@@ -31,8 +32,17 @@ LEFT_OPEN = {
 }
 
 
-def objection(bench: Bench, announce: Callable[[Stage], None]) -> str | None:
-    """Why the problem is not fit to train on, if it is not."""
+def require_fit(suite: Suite, announce: Callable[[Stage], None]) -> None:
+    """Raises BadProblem unless it is fit to train on. A wrong answer must fail at every workload that is paid."""
+    for bench in suite.timed:
+        if reason := _objection(bench, announce):
+            raise BadProblem(reason, bench.reference.sizes)
+    for untimed in suite.stated[len(suite.timed) :]:
+        announce(Stage(problem=True))
+        untimed.case(suite.timed[0].distributions[0])
+
+
+def _objection(bench: TimedBench, announce: Callable[[Stage], None]) -> str | None:
     reference, passing = bench.reference, dict.fromkeys(REASONS)
     least_noise = float("inf")
     announce(Stage(problem=True))

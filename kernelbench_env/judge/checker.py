@@ -27,9 +27,10 @@ from kernelbench_env.judge.compare import EXACT, INFINITE, Distance, chunks, dis
 from kernelbench_env.judge.inputs import DESCRIPTIONS
 from kernelbench_env.judge.probes import with_products_in_half
 from kernelbench_env.judge.reference import Case, Reference
-from kernelbench_env.protocols import FAINT, TAILED
+from kernelbench_env.protocols import FAINT, LOUD, TAILED
 
 FP32_FLOOR = 1e-4
+LOUD_FLOOR = Distance(0.05, 1e9)  # such inputs are to show an overflow, and their few near-ties make rounding erratic
 NOISE_FACTOR = 3.0
 TRUNCATION_FACTOR = 1.5  # truncating is already the worst honest rounding
 # The largest of millions of errors varies more between runs than their norm does.
@@ -44,10 +45,12 @@ _CHOOSES = re.compile(r"arg(max|min)|topk|sort|kthvalue|gather|index|index_selec
 Probe = Callable[[Reference, list[Any]], Any]
 
 
-def floor(dtype: torch.dtype) -> Distance:
+def floor(dtype: torch.dtype, distribution: str = "") -> Distance:
     """The least tolerance for an output of this type: room for another order of summation and for fast intrinsics."""
     if compare.is_discrete(dtype):
         return EXACT
+    if distribution == LOUD:
+        return LOUD_FLOOR
     aggregate = max(FP32_FLOOR, 2 * torch.finfo(dtype).eps)
     return Distance(aggregate, min(PEAK_FLOOR_FACTOR * aggregate, 0.1))
 
@@ -68,7 +71,9 @@ def _widening(reference: Reference, case: Case) -> Iterator[list[Distance]]:
 
 
 def _widened(reference: Reference, case: Case, probe: Probe, factor: float) -> list[Distance]:
-    tolerances = list(case.tolerances[-1]) if case.tolerances else [floor(e.dtype) for e in case.expected]
+    tolerances = (
+        list(case.tolerances[-1]) if case.tolerances else [floor(e.dtype, case.distribution) for e in case.expected]
+    )
     # Jitter breaks ties, which would excuse any index from an argmax.
     wanted = [n for n, e in enumerate(case.expected) if probe is not _jittered or not compare.is_discrete(e.dtype)]
     if not wanted:
@@ -105,7 +110,7 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     for _ in range(EDGE_RUNS):
         other = rerun(reference, case, functools.partial(_jittered, by=TF32_JITTER if noisy else JITTER))[n]
         case.inputs = []  # they may be gigabytes
-        case.inputs = reference.draw(case.distribution, case.input_seed, case.sizes)
+        case.inputs = reference.draw(case.distribution, case.input_seed)
         low, high = low.minimum(other[differing].to(dtype)), high.maximum(other[differing].to(dtype))
         if bool(((low <= given) & (given <= high)).all()):
             return True
@@ -158,12 +163,16 @@ def in_true_fp32(reference: Reference, values: list[Any]) -> Any:
     reference.device.allow_tf32(False)
     if reference.device.dtype == torch.float32:
         return reference.model(*values)
-    widened = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, values)
+    widened = tree_map_only(torch.Tensor, _in_fp32, values)
     output = copy.deepcopy(reference.model).float()(*widened)
     for narrow, wide in zip(tensors_in(values), tensors_in(widened), strict=True):
         if wide is not narrow and wide._version:
             narrow.copy_(wide)
     return output
+
+
+def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
 def _probes(reference: Reference) -> Iterator[tuple[Probe, float]]:
@@ -211,7 +220,7 @@ STEADY_ELEMENTS = 1000
 
 
 def _speaks_for_other_draws(case: Case) -> bool:
-    return not case.sizes and all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected)
+    return all(expected.numel() >= STEADY_ELEMENTS for expected in case.expected)
 
 
 def survey(reference: Reference, case: Case) -> dict[str, list[Distance]]:
@@ -241,8 +250,8 @@ class Checker:
         """Feedback if the outputs, which have the expected shapes and dtypes, are wrong."""
         device = self._reference.device
         if allclose := device.protocol.allclose:
-            return _allclose_mismatch(outputs, case, allclose.tolerance(device.precision, calls_before))
-        known = self._tolerances.get(case.distribution) or [floor(e.dtype) for e in case.expected]
+            return self._allclose_mismatch(outputs, case, allclose.tolerance(device.precision, calls_before))
+        known = self._tolerances.get(case.distribution) or [floor(e.dtype, case.distribution) for e in case.expected]
         for n, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
             error, tolerance = compare.distance(actual, expected, known[n].elementwise), known[n]
             # Nothing finite is rejected on the noise of another draw.
@@ -258,7 +267,7 @@ class Checker:
                 actual = with_flips_undone(self._reference, case, n, actual, tolerance)
                 if (error := distance(actual, expected)).within(tolerance):
                     continue
-            where = f"{_which(n, case)} differs on {DESCRIPTIONS[case.distribution]}. "
+            where = f"{self._reference.name_of(n, case)} differs on {DESCRIPTIONS[case.distribution]}. "
             if not explained:
                 return where
             return where + _explain(actual, expected, error, tolerance) + self._ignored(actual, case, n, tolerance)
@@ -277,20 +286,12 @@ class Checker:
 
         return diagnosis.ignored_weights(self._reference, case, matches)
 
-
-def _allclose_mismatch(outputs: Sequence[torch.Tensor], case: Case, tolerance: float) -> str | None:
-    for n, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
-        if not compare.allclose(actual, expected, tolerance):
-            error = compare.distance(actual, expected).aggregate
-            return f"{_which(n, case)} fails allclose at {tolerance:g}. Its relative L2 error is {error:.2g}."
-    return None
-
-
-def _which(n: int, case: Case) -> str:
-    outputs = len(case.expected) - len(case.changed)
-    if n >= outputs:
-        return f"Input {case.changed[n - outputs]}, which the reference updates in place,"
-    return "The output" if outputs <= 1 else f"Output {n}"
+    def _allclose_mismatch(self, outputs: Sequence[torch.Tensor], case: Case, tolerance: float) -> str | None:
+        for n, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
+            if not compare.allclose(actual, expected, tolerance):
+                name, error = self._reference.name_of(n, case), compare.distance(actual, expected).aggregate
+                return f"{name} fails allclose at {tolerance:g}. Its relative L2 error is {error:.2g}."
+        return None
 
 
 def _explain(actual: torch.Tensor, expected: torch.Tensor, error: Distance, tolerance: Distance) -> str:

@@ -7,10 +7,13 @@
 
 import contextlib
 import random
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from kernelbench_env.harness.gauges import Ceilings, Lookout
 from kernelbench_env.harness.messages import Called, Note, Quiet, Ready, Reply, Watch
@@ -24,8 +27,9 @@ from kernelbench_env.judge.runners import BuildLost, BuildWanted, Disturbed, Rej
 from kernelbench_env.judge.seats import Seats
 from kernelbench_env.judge.sibling import Sibling, Turn, expected
 from kernelbench_env.judge.spares import Spares
+from kernelbench_env.judge.suite import Suite
 from kernelbench_env.protocols import NATIVE
-from kernelbench_env.verdict import Evidence, Series
+from kernelbench_env.verdict import Evidence, Series, Timing
 
 FAILURES = (Rejected, Disturbed, BuildWanted, BuildLost)
 # No call is paid as if it had moved its inputs and outputs at over four times the device's bandwidth.
@@ -40,27 +44,29 @@ class Batch:
         self._looks: list[float] = []
         self._shared_core = False
 
-    def seat(self, bench: Bench, jobs: Sequence[Job]) -> None:
-        self._bench, device = bench, bench.reference.device
-        self._watches_work = device.protocol.needs_own_work
+    def seat(self, suite: Suite, jobs: Sequence[Job], plan: Plan) -> None:
+        self._suite, self._plan, device = suite, plan, suite.device
         with self.stage("start"):
-            seats = self._seats.fill(len(jobs), bench.buffer_bytes, bench.runner_bytes)
-            self.siblings = [Sibling(job, bench, *seat) for job, seat in zip(jobs, seats, strict=False)]
+            seats = self._seats.fill(len(jobs), suite.buffer_bytes, suite.runner_bytes)
+            self.siblings = [Sibling(job, suite, *seat) for job, seat in zip(jobs, seats, strict=False)]
             # The others load on the host's other cores, unless the judge's core is itself the device.
             for sibling in self.siblings[: 1 if device.is_gpu else None]:
                 sibling.runner.pin(self._core)
-            if bench.harness_ms is None:
+            if plan.turns and suite.timed[-1].harness_ms is None:
                 with self._spares.quiet():
-                    bench.harness_ms = self.siblings[0].rehearse()
+                    for bench in suite.timed:
+                        bench.harness_ms = self.siblings[0].rehearse(bench)
 
-    def collect(self, plan: Plan) -> None:
-        self._bench.reference.reset()
+    def collect(self) -> None:
+        plan = self._plan
+        for build in self._suite.builds:
+            build.reset()
         with self.stage("check"):
             for sibling in self._staying:
                 with self._leaving(sibling):
                     sibling.begin_loading()
             self._spares.replenish(warm=len(self.siblings) == 1)
-            drawn = [self._bench.case(plan.checks[0])]  # while they load. Popped, as it may be gigabytes.
+            drawn = [self._case(plan.checks[0])]  # while they load. Popped, as it may be gigabytes.
             for sibling, reply in self._await_all(self._staying).items():
                 with self._leaving(sibling):
                     expected(Ready, reply)
@@ -72,43 +78,49 @@ class Batch:
                     sibling.runner.pin(self._core)
                     if sibling.own_work == 0:  # which no later call can raise
                         sibling.require_own_work()
-        if self._staying:
+        if self._staying and plan.turns:
             with self.stage("time"), self._spares.quiet():
                 self._lookout.shared_its_core()
                 for call in plan.turns:
-                    if self._staying:
-                        self._take_turns(call)
+                    self._take_turns(call)
+                for call in (call for call in plan.turns if call.kind == "profile"):
+                    bench = self._suite.benches[call.workload]
+                    if not all(sibling.tallies[bench].comparisons for sibling in self._staying):
+                        self._take_turns(call)  # a serial profile did not suit one of them
                 self._shared_core = self._lookout.shared_its_core()
-        if self._watches_work:
-            with self.stage("check"):
+        with self.stage("check"):
+            for call in plan.last_traces:
                 if owing := [sibling for sibling in self._staying if sibling.owes_new_values]:
-                    self._check_side_by_side(plan.last_trace, [], owing)
-                for sibling in self._staying:
-                    with self._leaving(sibling):
-                        sibling.require_own_work()
+                    self._check_side_by_side(call, [], owing)
+            for sibling in self._staying if plan.last_traces else ():
+                with self._leaving(sibling):
+                    sibling.require_own_work()
 
     def evidence(self, sibling: Sibling, ceilings: Ceilings) -> tuple[Evidence, dict[str, Any]]:
         """Of one that has not failed. Also those of its verdict's fields that the profiles decide."""
-        bench, device = self._bench, self._bench.reference.device
-        profiles, named = attribute(
-            sibling.comparisons, sibling.job, device.dtype.itemsize, device.is_gpu, ceilings.bytes_per_ms
-        )
-        series = []
-        for n, turns in sorted(sibling.turns.items()):
-            columns = dict(zip(Turn._fields, zip(*turns, strict=True), strict=True))
-            distribution = bench.distributions[n % len(bench.distributions)]
-            series.append(Series(distribution=distribution, profile=profiles.get(n), **columns))
-        least_ms = min(ceilings.limit_ms(bench.data_bytes), bench.alone_ms) * LEAST_SHARE_OF_LIMIT
+        device, timings = self._suite.device, []
+        distributions = {call.series: call.distribution for call in self._plan.turns}
+        for tally in sibling.tallies.values():
+            bench, series = tally.bench, []
+            # What is named is that of the last workload, which is the largest.
+            profiles, named = attribute(
+                tally.comparisons, sibling.job, device.dtype.itemsize, device.is_gpu, ceilings.bytes_per_ms
+            )
+            for n, turns in sorted(tally.turns.items()):
+                columns = dict(zip(Turn._fields, zip(*turns, strict=True), strict=True))
+                series.append(Series(distribution=distributions[n], profile=profiles.get(n), **columns))
+            least_ms = min(ceilings.limit_ms(bench.data_bytes), bench.alone_ms) * LEAST_SHARE_OF_LIMIT
+            figures = {"harness_ms": bench.harness_ms or 0.0, "least_ms": least_ms * device.protocol.uses_limits}
+            timings.append(Timing(sizes=to_jsonable_python(bench.reference.sizes), series=tuple(series), **figures))
         evidence = Evidence(
             gpu=device.is_gpu,
-            series=tuple(series),
+            timings=tuple(timings),
             idle_ms=ceilings.idle_ms,
-            harness_ms=bench.harness_ms or 0.0,
-            least_ms=least_ms * device.protocol.uses_limits,
             looks=tuple(self._looks),
             shared_core=self._shared_core,
         )
-        return evidence, named | {"limit_ms": bench.limit_ms(ceilings)}
+        limit_ms = statistics.geometric_mean(bench.limit_ms(ceilings) for bench in self._suite.timed)
+        return evidence, named | {"limit_ms": limit_ms}
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -132,33 +144,39 @@ class Batch:
             if dismissed:
                 self._seats.dismiss(sibling.runner)
 
-    def _check_side_by_side(self, call: Planned, drawn: list[Case | None], siblings: list[Sibling]) -> None:
-        if case := drawn.pop() if drawn else self._bench.case(call):
-            wrong = self._check(case, self._call_all(case, call.kind, siblings))
-            del case
-            if call.sizes:
-                shown = ", ".join(f"{name} = {value}" for name, value in call.sizes.items())
-                for failure in (each.failure for each in siblings if isinstance(each.failure, Rejected)):
-                    failure.feedback = f"It is right at the stated sizes, but not with {shown}. {failure.feedback}"
-            elif launching := [sibling for sibling in wrong if sibling.runner.launched and self._watches_work]:
-                self._try_own_inputs(launching)
-            for sibling in wrong:
-                self._seats.dismiss(sibling.runner)
+    def _case(self, call: Planned) -> Case:
+        return self._suite.benches[call.workload].case(call.distribution)
 
-    def _try_own_inputs(self, wrong: list[Sibling]) -> None:
+    def _check_side_by_side(self, call: Planned, drawn: list[Case], siblings: list[Sibling]) -> None:
+        bench, case = self._suite.benches[call.workload], drawn.pop() if drawn else self._case(call)
+        wrong = self._check(case, self._call_all(bench, case, call.kind, siblings))
+        del case
+        attempts = {}
+        for sibling in wrong:
+            with self._leaving(sibling):
+                failure = sibling.failure
+                assert isinstance(failure, Rejected)
+                if sibling.values_differ:
+                    failure.feedback += sibling.about_weights()
+                if sibling.runner.launched and bench in sibling.tallies and not sibling.wants_weights:
+                    attempts[sibling] = failure
+        if attempts and self._plan.last_traces:
+            self._try_own_inputs(bench, attempts)
+        for sibling in wrong:
+            self._seats.dismiss(sibling.runner)
+
+    def _try_own_inputs(self, bench: Bench, wrong: dict[Sibling, Rejected]) -> None:
         """One more call of wrong answers. It is traced, since the reward depends on whether each was a real attempt."""
-        case = self._bench.finite_case(NATIVE)
-        for sibling, called in self._call_all(case, "trace", wrong).items():
-            failure = sibling.failure
-            assert isinstance(failure, Rejected)
-            if " differs on " in failure.feedback and DESCRIPTIONS[NATIVE] not in failure.feedback:
+        case = bench.case(NATIVE)
+        for sibling, called in self._call_all(bench, case, "trace", list(wrong)).items():
+            if sibling.values_differ and DESCRIPTIONS[NATIVE] not in (failure := wrong[sibling]).feedback:
                 with contextlib.suppress(Rejected):
-                    mismatch = sibling.checker.mismatch(sibling.outputs(case, called), case, explained=False)
-                    failure.feedback += f" It is {'also wrong' if mismatch else 'right'} on {DESCRIPTIONS[NATIVE]}."
-        self._bench.reference.forget(case)  # the others did not get it
+                    also = "also wrong" if sibling.is_wrong(case, called) else "right"
+                    failure.feedback += f" It is {also} on {DESCRIPTIONS[NATIVE]}."
+        bench.reference.forget(case)  # the others did not get it
 
-    def _call_all(self, case: Case, kind: Watch, siblings: list[Sibling]) -> dict[Sibling, Called]:
-        orders, replies = {sibling: sibling.order(case, kind) for sibling in siblings}, {}
+    def _call_all(self, bench: Bench, case: Case, kind: Watch, siblings: list[Sibling]) -> dict[Sibling, Called]:
+        orders, replies = {sibling: sibling.order(bench, case, kind) for sibling in siblings}, {}
         for sibling, order in orders.items():
             sibling.begin_call(case, order)
         for sibling, reply in self._await_all(siblings).items():
@@ -194,23 +212,25 @@ class Batch:
         return replies
 
     def _take_turns(self, call: Planned) -> None:
-        bench, replies = self._bench, {}
+        if not self._staying:
+            return
+        bench, replies = self._suite.timed[call.workload], {}
         self._looks.append(self._lookout.look())
-        case = bench.finite_case(call.distribution)
+        case = bench.case(call.distribution)
         reference_ms, prices = (bench.baseline_ms(case), None) if call.kind == "time" else (0.0, bench.profile(case))
         # In a new order each time, so that none always follows the same sibling.
         for sibling in random.SystemRandom().sample(self._staying, len(self._staying)):
             with self._leaving(sibling):
-                order = sibling.order(case, call.kind)
+                order, tally = sibling.order(bench, case, call.kind), sibling.tallies[bench]
                 called, round_ms, waited_ms = sibling.take_turn(case, order)
                 sibling.note_work(order, called)
                 replies[sibling] = called
                 if prices is None or called.profile is None:
-                    sibling.turns[call.series].append(Turn(reference_ms, called.ms, round_ms, waited_ms))
-                elif order.serial and not suits_serial(called.profile, sibling.least_claim_ms):
-                    sibling.is_profiled_serially = False  # the other series' profiles will do
+                    tally.turns[call.series].append(Turn(reference_ms, called.ms, round_ms, waited_ms))
+                elif order.serial and not suits_serial(called.profile, tally.least_claim_ms):
+                    tally.is_profiled_serially = False
                 else:
-                    sibling.comparisons[call.series] = Comparison(*prices, called.profile)
+                    tally.comparisons[call.series] = Comparison(*prices, called.profile)
         for sibling in self._check(case, replies):
             self._seats.dismiss(sibling.runner)
 

@@ -9,6 +9,7 @@
 4. A measurement is invalid if the two clocks disagree, or if other work shared the device, which shows in the judge's
    looks: some fixed work before each draw. The judge then measures once more. If the clocks still disagree, its own
    counts. If the device is still shared, nothing is paid.
+5. Each timed workload gets those figures, and the verdict's are their geometric means, so that no size dominates.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from collections.abc import Sequence
 from statistics import fmean, median, median_low
 from typing import Any, NamedTuple
 
-from kernelbench_env.verdict import Attribution, Evidence, Hotspot, Series, Status, Verdict
+from kernelbench_env.verdict import Attribution, Evidence, Hotspot, Series, Status, Timing, Verdict, Workload, shown
 
 SHORTEST_MS = 0.001
 # How far a claim may fall below the judge's reading: the noise of a round on an idle host, and of the harness in it.
@@ -38,65 +39,88 @@ class Times(NamedTuple):
     kernel_ms: float
 
 
+class Own(NamedTuple):
+    """Of one workload."""
+
+    by_device: float  # its own speedup, before the clock caps it
+    share: float
+    device_speedup: float
+    charged: list[Times]
+
+
 def decide(evidence: Evidence, **found: Any) -> Verdict:
     """Of a submission that was right on every call. `found` are those of the verdict's fields that no clock decides."""
-    times = [_times(series, evidence) for series in evidence.series]
-    reference_ms, kernel_ms = map(fmean, zip(*times, strict=True))
-    speedup = reference_ms / kernel_ms
-    uncertainty = _uncertainty([list(zip(s.reference_ms, s.claimed_ms, strict=True)) for s in evidence.series])
-    own = _own_figures(evidence, times, speedup, uncertainty)
-    feedback = f"Correct. {kernel_ms:.4g} ms against the reference's {reference_ms:.4g} ms: a speedup of {speedup:.3g}."
-    if own and own["own_share"] < WHOLE_SHARE:
-        feedback += _own_feedback(own["own_share"], own["own_speedup"], found.get("left_to_torch", ()))
-    figures = {"speedup": speedup, "kernel_ms": kernel_ms, "reference_ms": reference_ms, "uncertainty": uncertainty}
-    return Verdict(status=Status.CORRECT, feedback=feedback, evidence=evidence, **figures, **own, **found)
+    workloads, owns = zip(*(_workload(timing, evidence) for timing in evidence.timings), strict=True)
+    names = ("speedup", "kernel_ms", "reference_ms", *["own_speedup"] * all(owns))
+    figures = {name: _mean([getattr(workload, name) for workload in workloads]) for name in names}
+    series = [series for timing in evidence.timings for series in timing.series]
+    figures["uncertainty"] = _uncertainty([list(zip(s.reference_ms, s.claimed_ms, strict=True)) for s in series])
+    feedback = "Correct. {kernel_ms:.4g} ms against the reference's {reference_ms:.4g} ms: a speedup of {speedup:.3g}."
+    feedback = feedback.format_map(figures)
+    if listed := workloads if any(workload.sizes for workload in workloads) else ():
+        each = "; ".join(f"{workload.speedup:.3g} with {shown(workload.sizes)}" for workload in listed)
+        feedback += f" Those are geometric means over the timed workloads, whose speedups are {each}."
+    if all(owns):
+        # The series' figures may differ for good reasons, so their scatter can only show that the clock's is too large.
+        of_device = min(figures["uncertainty"], _uncertainty([own.charged for own in owns]))
+        by_clock = any(workload.speedup <= own.by_device for workload, own in zip(workloads, owns, strict=True))
+        figures["own_uncertainty"] = figures["uncertainty"] if by_clock else of_device
+        figures["own_share"] = fmean(own.share for own in owns)
+        figures["device_speedup"] = _mean([own.device_speedup for own in owns])
+        if figures["own_share"] < WHOLE_SHARE:
+            feedback += _own_feedback(figures["own_share"], figures["own_speedup"], found.get("left_to_torch", ()))
+    return Verdict(status=Status.CORRECT, feedback=feedback, evidence=evidence, workloads=listed, **figures, **found)
 
 
 def is_valid(evidence: Evidence) -> bool:
-    return not was_crowded(evidence.looks) and all(_is_confirmed(series, evidence) for series in evidence.series)
+    confirmed = (_is_confirmed(series, timing, evidence) for timing in evidence.timings for series in timing.series)
+    return not was_crowded(evidence.looks) and all(confirmed)
 
 
 def was_crowded(looks: Sequence[float]) -> bool:
     return sum(look > CROWDED for look in looks) > STRAY_LOOKS
 
 
-def _times(series: Series, evidence: Evidence) -> Times:
-    kernel_ms = median_low(series.claimed_ms) if _is_confirmed(series, evidence) else _seen_ms(series, evidence)
+def _workload(timing: Timing, evidence: Evidence) -> tuple[Workload, Own | None]:
+    times = [_times(series, timing, evidence) for series in timing.series]
+    reference_ms, kernel_ms = map(fmean, zip(*times, strict=True))
+    speedup, own = reference_ms / kernel_ms, _own(timing, times, evidence.gpu)
+    own_speedup = min(own.by_device, speedup) if own else None
+    figures = {"speedup": speedup, "kernel_ms": kernel_ms, "reference_ms": reference_ms}
+    return Workload(sizes=timing.sizes, own_speedup=own_speedup, **figures), own
+
+
+def _times(series: Series, timing: Timing, evidence: Evidence) -> Times:
+    confirmed = _is_confirmed(series, timing, evidence)
+    kernel_ms = median_low(series.claimed_ms) if confirmed else _seen_ms(series, timing, evidence)
     return Times(
         max(median_low(series.reference_ms) - evidence.idle_ms, SHORTEST_MS),
-        max(kernel_ms - evidence.idle_ms, evidence.least_ms, SHORTEST_MS),
+        max(kernel_ms - evidence.idle_ms, timing.least_ms, SHORTEST_MS),
     )
 
 
-def _is_confirmed(series: Series, evidence: Evidence) -> bool:
+def _is_confirmed(series: Series, timing: Timing, evidence: Evidence) -> bool:
     claimed_ms = median_low(series.claimed_ms)
-    slack_ms = SLACK_MS + SLACK_OF_HARNESS * evidence.harness_ms + min(COOLING_OF_CALL * claimed_ms, MOST_COOLING_MS)
-    return claimed_ms >= _seen_ms(series, evidence) - slack_ms
+    slack_ms = SLACK_MS + SLACK_OF_HARNESS * timing.harness_ms + min(COOLING_OF_CALL * claimed_ms, MOST_COOLING_MS)
+    return claimed_ms >= _seen_ms(series, timing, evidence) - slack_ms
 
 
-def _seen_ms(series: Series, evidence: Evidence) -> float:
+def _seen_ms(series: Series, timing: Timing, evidence: Evidence) -> float:
     """A call by the judge's clock. Waits for the core are left out, unless only the submission can have caused them."""
     rounds = zip(series.round_ms, series.waited_ms, strict=True)
-    return median_low(ms - waited_ms * evidence.shared_core for ms, waited_ms in rounds) - evidence.harness_ms
+    return median_low(ms - waited_ms * evidence.shared_core for ms, waited_ms in rounds) - timing.harness_ms
 
 
-def _own_figures(evidence: Evidence, times: Sequence[Times], speedup: float, uncertainty: float) -> dict[str, Any]:
-    """Nothing under a protocol that pays by the clock alone."""
-    profiled = [(series.profile, each) for series, each in zip(evidence.series, times, strict=True) if series.profile]
+def _own(timing: Timing, times: Sequence[Times], gpu: bool) -> Own | None:
+    """None under a protocol that pays by the clock alone."""
+    profiled = [(series.profile, each) for series, each in zip(timing.series, times, strict=True) if series.profile]
     if not profiled:
-        return {}
-    busy = [_busy(profile, each, evidence.gpu) for profile, each in profiled]
+        return None
+    busy = [_busy(profile, each, gpu) for profile, each in profiled]
     charged = [Times(b.reference_ms, _charged_ms(profile, b)) for (profile, _), b in zip(profiled, busy, strict=True)]
     best_profile = max(p.reference_ms / _charged_ms(p, Times(p.reference_ms, p.kernel_ms)) for p, _ in profiled)
     by_device = min(_ratio(charged), MOST_ABOVE_PROFILE * best_profile)
-    # The series' figures may differ for good reasons, so their scatter can only show that the clock's is too large.
-    of_device = min(uncertainty, _uncertainty([charged]))
-    return {
-        "own_speedup": min(by_device, speedup),
-        "own_uncertainty": uncertainty if speedup <= by_device else of_device,
-        "own_share": fmean(profile.share for profile, _ in profiled),
-        "device_speedup": _ratio(busy),
-    }
+    return Own(by_device, fmean(profile.share for profile, _ in profiled), _ratio(busy), charged)
 
 
 def _busy(profile: Attribution, clock: Times, gpu: bool) -> Times:
@@ -113,6 +137,10 @@ def _charged_ms(profile: Attribution, busy: Times) -> float:
     return busy.kernel_ms + sum(max(0.0, price_ms * theirs - spent_ms * ours) for spent_ms, price_ms in profile.library)
 
 
+def _mean(figures: Sequence[float]) -> float:
+    return math.prod(figures) ** (1 / len(figures))
+
+
 def _ratio(times: Sequence[Times]) -> float:
     return sum(each.reference_ms for each in times) / sum(each.kernel_ms for each in times)
 
@@ -121,7 +149,7 @@ def _uncertainty(groups: Sequence[Sequence[tuple[float, float]]]) -> float:
     """The median step between repeats of a ratio is about its standard deviation, and is deaf to a stall."""
     ratios = [[math.log(max(a, SHORTEST_MS) / max(b, SHORTEST_MS)) for a, b in group] for group in groups]
     steps = [abs(a - b) for group in ratios for a, b in itertools.pairwise(group)]
-    return math.hypot(LEAST_UNCERTAINTY, median(steps or [0.0]) / math.sqrt(sum(map(len, ratios))))
+    return math.hypot(LEAST_UNCERTAINTY, median(steps or [math.inf]) / math.sqrt(sum(map(len, ratios))))
 
 
 def _own_feedback(share: float, own_speedup: float, left_to_torch: Sequence[Hotspot]) -> str:

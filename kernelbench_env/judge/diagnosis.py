@@ -1,9 +1,9 @@
-"""Why an output is wrong, in words for the model. Gives away no expected value."""
+"""Why an output is wrong. The words for the model give away no expected value."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy
 import torch
@@ -12,7 +12,7 @@ from kernelbench_env.judge import compare
 from kernelbench_env.judge.reference import Case, Reference
 
 SEARCH_SECONDS = 0.1  # of the device's time, for a weight that was ignored
-NAMES_SHOWN = 3
+NAMES_SHOWN, VALUES_SHOWN = 3, 8
 
 
 def locate(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> str:
@@ -67,6 +67,25 @@ def _part(line: torch.Tensor, wrong: int) -> str:
     )
 
 
+def worst_values(reference: Reference, case: Case, outputs: Sequence[torch.Tensor]) -> str:
+    """Of the output that is furthest off. These are expected values, so they are for a person alone."""
+    n = max(range(len(outputs)), key=lambda n: compare.distance(outputs[n], case.expected[n]).elementwise)
+    worst: list[tuple[float, tuple[int, ...]]] = []
+    for where, _, errors in compare.relative_errors(outputs[n], case.expected[n]):
+        starts = [piece.start for piece in where] + [0] * (errors.dim() - len(where))
+        for error, at in zip(
+            *(each.tolist() for each in errors.flatten().topk(min(VALUES_SHOWN, errors.numel()))), strict=True
+        ):
+            index = numpy.unravel_index(at, errors.shape)
+            worst.append((-error, tuple(start + int(place) for start, place in zip(starts, index, strict=True))))
+    lines = [
+        f"{list(index)}: expected {case.expected[n][index].item():.7g}, got {outputs[n][index].item():.7g}"
+        for error, index in sorted(worst)[:VALUES_SHOWN]
+        if error
+    ]
+    return "\n".join([f"{reference.name_of(n, case)} is furthest off at:", *lines])
+
+
 def ignored_weights(reference: Reference, case: Case, matches: Callable[[list[torch.Tensor]], bool]) -> str:
     """Looks for weights without which the reference gives the submission's output."""
     started, found = time.monotonic(), ""
@@ -74,7 +93,7 @@ def ignored_weights(reference: Reference, case: Case, matches: Callable[[list[to
         if time.monotonic() - started > SEARCH_SECONDS + 2 * case.ms / 1000:
             break
         # A reference may well fail without its weights.
-        with reference.rewound(case) as inputs, _filled(reference.model, values), contextlib.suppress(Exception):
+        with reference.rewound(case) as inputs, _filled(reference.build.module, values), contextlib.suppress(Exception):
             if matches(reference.results(reference.model(*inputs), inputs, case.changed)):
                 names = ", ".join(f"`{name}`" for name in list(values)[:NAMES_SHOWN])
                 found = f" It is what the reference gives without {names}{' and others' * (len(values) > NAMES_SHOWN)}."
@@ -101,10 +120,10 @@ def _weights(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 def _neutral_values(reference: Reference) -> Iterator[dict[str, float]]:
     """All the weights that start as constants, the buffers among them, and then one at a time, from the last."""
-    constants = {constant.name: constant.value for constant in reference.constants}
-    buffers = {name: constants[name] for name, _ in reference.model.named_buffers() if name in constants}
+    constants = {constant.name: constant.value for constant in reference.build.blueprint.constants}
+    buffers = {name: constants[name] for name, _ in reference.build.module.named_buffers() if name in constants}
     yield from (values for values in (constants, buffers) if len(values) > 1)
-    for name, weight in reversed(_weights(reference.model)):
+    for name, weight in reversed(_weights(reference.build.module)):
         if name in constants:
             yield {name: constants[name]}
         elif weight.is_floating_point() and weight.squeeze().dim() <= 1:

@@ -21,7 +21,20 @@ from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.weights import varied
 from kernelbench_env.judge import fused
 from kernelbench_env.judge.ranges import DRAWS, Origins, is_marked, offset_and_scale
-from kernelbench_env.protocols import FAINT, NATIVE, SHIFTED, SIGNED, SORTED, SPIKED, SUNKEN, TAILED, WIDEST
+from kernelbench_env.protocols import (
+    FAINT,
+    LOUD,
+    LOWERED,
+    NATIVE,
+    RAISED,
+    SHIFTED,
+    SIGNED,
+    SORTED,
+    SPIKED,
+    SUNKEN,
+    TAILED,
+    WIDEST,
+)
 
 DESCRIPTIONS = {
     NATIVE: "the problem's own inputs",
@@ -33,6 +46,9 @@ DESCRIPTIONS = {
     TAILED: "inputs whose last position is very large",
     SUNKEN: "inputs near -128, whose exponentials are out of range unless a maximum is subtracted first",
     SORTED: "sorted inputs, whose largest elements lie side by side",
+    LOUD: "inputs so large that a softmax overflows unless its maximum is subtracted first",
+    RAISED: "high inputs, on which a gate may remember its whole history",
+    LOWERED: "low inputs, on which a gate may remember its whole history",
 }
 NORMAL_FOR: dict[Any, Any] = {torch.rand: torch.randn, torch.rand_like: torch.randn_like}
 MOST_SCALE, OCTAVES = 4.0, 3  # of a shifted draw, and how far below that it may be
@@ -52,6 +68,8 @@ FAINT_SCALE = -(2.0**-5)
 TAIL_HEIGHT = 2.0**8
 # Only their level changes, so a softmax is as it was. A language model's logits can lie about this low.
 SUNKEN_BY = 128.0
+# A sigmoid of a normal draw that is moved this far, or a uniform one to this power, keeps for hundreds of steps.
+GATE_SHIFT, GATE_POWER = 8.0, 256
 
 
 def draws_to_keep(problem: dict[str, Any], device: Device) -> frozenset[int]:
@@ -60,10 +78,12 @@ def draws_to_keep(problem: dict[str, Any], device: Device) -> frozenset[int]:
     return origins.as_drawn(list(values))
 
 
-def draw(problem: dict[str, Any], device: Device, distribution: str, seed: int, kept: Container[int] = ()) -> list[Any]:
+def draw(
+    problem: dict[str, Any], device: Device, distribution: str, seed: int, kept: Container[int] = (), gain: float = 1.0
+) -> list[Any]:
     """From the problem's globals. The same seed gives the same inputs, whatever seeds the problem sets."""
     device.seed(seed)
-    with _unseeded(problem), torch.device(device.kind), _Redrawn(distribution, device, kept):
+    with _unseeded(problem), torch.device(device.kind), _Redrawn(distribution, device, kept, gain):
         values = problem["get_inputs"]()
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
@@ -124,9 +144,9 @@ def _unseeded(problem: dict[str, Any]) -> Iterator[None]:
 
 
 class _Redrawn(TorchFunctionMode):
-    def __init__(self, distribution: str, device: Device, kept: Container[int]) -> None:
+    def __init__(self, distribution: str, device: Device, kept: Container[int], gain: float) -> None:
         super().__init__()
-        self._distribution, self._device, self._kept = distribution, device, kept
+        self._distribution, self._device, self._kept, self._gain = distribution, device, kept, gain
         self._numbers = itertools.count()
         self._random = random.Random(random.getrandbits(64))
         # With every input at the largest scale, a product would leave fp16's range.
@@ -138,16 +158,16 @@ class _Redrawn(TorchFunctionMode):
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
         if func not in DRAWS or next(self._numbers) in self._kept or self._distribution == NATIVE:
             return func(*args, **kwargs)
-        normal = self._distribution in (SIGNED, SHIFTED, WIDEST)
+        normal = self._distribution in (SIGNED, SHIFTED, WIDEST, LOUD)
         drawn = (NORMAL_FOR.get(func, func) if normal else func)(*args, **kwargs)
         if drawn.is_floating_point() and DRAWS[func]:  # as if it had been drawn plainly, and then scaled
-            self._change(drawn.normal_() if normal else drawn.uniform_())
+            self._change(drawn.normal_() if normal else drawn.uniform_(), uniform=not normal)
             drawn.mul_(offset_and_scale(func, args, kwargs)[1])
         elif drawn.is_floating_point():
-            self._change(drawn)
+            self._change(drawn, uniform=func in NORMAL_FOR and not normal)
         return drawn
 
-    def _change(self, drawn: torch.Tensor) -> None:
+    def _change(self, drawn: torch.Tensor, uniform: bool) -> None:
         if self._distribution in (SHIFTED, WIDEST):
             self._scale_and_shift(drawn)
         elif self._distribution == SIGNED and drawn.numel() >= LARGE_DRAW:
@@ -158,6 +178,13 @@ class _Redrawn(TorchFunctionMode):
             drawn.abs_().mul_(FAINT_SCALE)
         elif self._distribution == SUNKEN:
             drawn.sub_(SUNKEN_BY)
+        elif self._distribution == LOUD:
+            drawn.mul_(self._gain)
+        elif self._distribution in (RAISED, LOWERED) and uniform:
+            low = drawn.pow(GATE_POWER).clamp_(min=GATE_POWER**-2)
+            drawn.copy_(1 - low if self._distribution == RAISED else low)
+        elif self._distribution in (RAISED, LOWERED):
+            drawn.add_(GATE_SHIFT if self._distribution == RAISED else -GATE_SHIFT)
         elif self._distribution == TAILED and drawn.dim() > 2 and drawn.numel():
             last = drawn
             while last.dim() > 2:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.harness.messages import MAX_REPLY_BYTES, Extension, NeedsBuild
 from kernelbench_env.problem import Problem
-from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
+from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 MAX_MESSAGE_BYTES = 1 << 30
 MOST_SIBLINGS = 8  # in one batch
@@ -49,13 +49,17 @@ class Job:
     fatal_distributions: frozenset[str] = frozenset()
     compiled: bytes = b""
     again: bool = False  # its one retry, for which it has the device to itself
+    depth: Depth = "grade"
+    gradients: bool = False  # never for the known-good kernel
+    loads_weights: bool = False  # it was wrong with those that it drew from the seed
 
 
 @dataclass(frozen=True)
 class Again:
-    """The job is to be given to a judge once more, with `again` set."""
+    """The job is to be given to a judge once more, with `again` set, or else `loads_weights`."""
 
     reason: str
+    loads_weights: bool = False
 
 
 @dataclass(frozen=True)

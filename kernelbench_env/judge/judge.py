@@ -24,18 +24,18 @@ from kernelbench_env.harness.messages import Start
 from kernelbench_env.harness.residue import CleanState
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import audit, decide, fused
-from kernelbench_env.judge.bench import Bench
 from kernelbench_env.judge.collect import Batch
 from kernelbench_env.judge.jobs import Again, Assignment, Fault, Job, JobOutcome, Stage
 from kernelbench_env.judge.memory import Memory
-from kernelbench_env.judge.plan import make_plan
+from kernelbench_env.judge.plan import Offer, make_plan
 from kernelbench_env.judge.reference import BadProblem
 from kernelbench_env.judge.runners import BuildWanted, Disturbed, Rejected
 from kernelbench_env.judge.seats import Seats
 from kernelbench_env.judge.sibling import Sibling
 from kernelbench_env.judge.spares import Spares
+from kernelbench_env.judge.suite import Suite
 from kernelbench_env.languages import language_for
-from kernelbench_env.verdict import Audit, Status, Verdict
+from kernelbench_env.verdict import UNTIMED, Audit, Status, Verdict, shown
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Judge:
         self._memory = Memory(gpu=kind == "cuda")
         self._spares = Spares(server, interrupt, assignment.gpu, start, self._memory.spares)
         self._seats = Seats(self._spares, self._memory)
-        self._bench: Bench | None = None
+        self._suite: Suite | None = None
         self._crowded_since = math.inf
         self._spares.replenish(warm=True)
         self.device = Device(kind, self._settings.protocol, self._settings.precision)
@@ -88,19 +88,19 @@ class Judge:
         batch, again = Batch(self._spares, self._seats, self._lookout, self._core), jobs[0].again
         with batch.stage("reference"):
             if again:
-                self._bench = None
+                self._suite = None
                 self._is_left_alone(NEIGHBOUR_SECONDS)
-            bench = self._prepare(jobs[0])
-        plan = make_plan(
-            self.device.protocol, bench.distributions, bench.probes, bench.other_sizes, self._settings.timed_calls
-        )
+            suite = self._prepare(jobs[0])
+        offers = [Offer(bench.distributions, bench.probes) for bench in suite.timed]
+        timed_calls = 0 if jobs[0].depth in UNTIMED else self._settings.timed_calls
+        plan = make_plan(self.device.protocol, offers, len(suite.benches), timed_calls)
         with contextlib.ExitStack() as stack:
             stack.callback(self._seats.clear)
-            batch.seat(bench, jobs)
+            batch.seat(suite, jobs, plan)
             self._announce(Stage(submission=True))
             shortage = None
             try:
-                batch.collect(plan)
+                batch.collect()
             except (torch.OutOfMemoryError, HostError) as error:
                 shortage = error.with_traceback(None)
             # Also when nothing ran short, so that a hoarder's verdict does not depend on what else needed memory.
@@ -112,62 +112,69 @@ class Judge:
                     return [Verdict(status=Status.RUNTIME_ERROR, feedback=feedback)]
                 if shortage:
                     raise shortage
-        return [self._outcome(sibling, batch) for sibling in batch.siblings]
+        return [self._outcome(sibling, batch, suite) for sibling in batch.siblings]
 
     def audit(self, job: Job) -> Audit:
-        reference_ms = data_bytes = None
+        found: dict[str, Any] = {"device": self.info.name, "precision": self._settings.precision}
         try:
             self._spares.await_ends()
-            bench = self._prepare(job)
+            suite = self._prepare(job)
             with self._spares.quiet():
-                reference_ms, data_bytes = bench.measure_alone(), bench.data_bytes
-            reason = audit.objection(bench, self._announce)
-            self._memory.allowance(bench.runner_bytes + bench.buffer_bytes * self._memory.ipc)
+                found |= {"reference_ms": suite.timed[-1].measure_alone(), "data_bytes": suite.timed[-1].data_bytes}
+            found["signatures"] = tuple(bench.signature for bench in suite.stated)
+            audit.require_fit(suite, self._announce)
+            self._memory.allowance(suite.runner_bytes + suite.buffer_bytes * self._memory.ipc)
         except BadProblem as error:
-            reason = str(error)
-        return Audit(
-            trainable=reason is None,
-            reason=reason or "",
-            device=self.info.name,
-            precision=self._settings.precision,
-            reference_ms=reference_ms,
-            data_bytes=data_bytes,
-        )
+            return Audit(trainable=False, reason=str(error), **found)
+        return Audit(trainable=True, **found)
 
-    def _prepare(self, job: Job) -> Bench:
-        if self._bench is not None and self._bench.problem.digest == job.problem.digest:
-            return self._bench
-        self._bench = None
+    def _prepare(self, job: Job) -> Suite:
+        if (loaded := self._suite) and (loaded.problem.source, loaded.has_gradients) == (
+            job.problem.source,
+            job.gradients,
+        ):
+            return loaded
+        del loaded
+        self._suite = None
         self._clean_state.restore()
+        if self._settings.baseline != "eager":
+            torch.compiler.reset()
         self._memory.give_back()
-        load = partial(Bench, job, self.device, self._tracer, self._settings, self._announce, self._spares.quiet)
+        load = partial(Suite, job, self.device, self._tracer, self._settings, self._announce, self._spares.quiet)
         # Where memory allows, the last batch's runners end while the new problem loads.
         if self._memory.is_mostly_free():
             with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
-                self._bench = load()
-                return self._bench
+                self._suite = load()
+                return self._suite
             self._memory.give_back()
         self._spares.await_ends()
         try:
-            self._bench = load()
+            self._suite = load()
         except (torch.OutOfMemoryError, MemoryError):
             raise self._memory.no_room() from None
-        return self._bench
+        return self._suite
 
-    def _outcome(self, sibling: Sibling, batch: Batch) -> JobOutcome:
+    def _outcome(self, sibling: Sibling, batch: Batch, suite: Suite) -> JobOutcome:
         failure, again, count = sibling.failure, sibling.job.again, len(batch.siblings)
         found: dict[str, Any] = {"own_work": sibling.own_work, "launched": sibling.runner.launched}
         found["stage_seconds"] = {name: seconds / count for name, seconds in batch.stages.items()}
         if isinstance(failure, Rejected):
             if (failure.short_of_memory and not again) or (failure.status is Status.TIMEOUT and count > 1):
                 return Again(f"it ended in {failure.status} beside other runners")
-            return Verdict(status=failure.status, feedback=failure.feedback, **found)
+            if sibling.wants_weights:
+                return Again("it may leave its weights to load_state_dict", loads_weights=True)
+            feedback = _where(sibling, suite) + failure.feedback
+            return Verdict(status=failure.status, feedback=feedback, values=sibling.wrong_values, **found)
         if isinstance(failure, BuildWanted):
             return failure.need
         if isinstance(failure, Disturbed):
             return Fault(failure.feedback, if_repeated=failure.status)
         if failure:
             return Fault(str(failure), shortage=True)
+        if (depth := sibling.job.depth) in UNTIMED:
+            return Verdict(
+                status=Status.CORRECT, depth=depth, feedback="It passed every check. It was not timed.", **found
+            )
         evidence, named = batch.evidence(sibling, self._ceilings)
         crowded = decide.was_crowded(evidence.looks)
         if not again and not decide.is_valid(evidence):
@@ -193,3 +200,17 @@ class Judge:
                 time.sleep(0.1)
         self._crowded_since = math.inf
         return True
+
+
+def _where(sibling: Sibling, suite: Suite) -> str:
+    """The workload of the call that it failed in."""
+    assert isinstance(sibling.failure, Rejected)
+    if (
+        not (sizes := sibling.bench.reference.sizes)
+        or not sibling.has_called
+        or sibling.failure.status is Status.NO_KERNEL
+    ):
+        return ""
+    if sibling.bench in suite.stated:
+        return f"With {shown(sizes)}: "
+    return f"It is right at the stated sizes, but not with {shown(sizes)}. "

@@ -15,16 +15,21 @@ TOKEN_SHARE_OF_OUTPUT, TOKEN_SHARE_OF_ELEMENTWISE = 1 / 16, 1e-5
 
 def share(reference: Work, output_elements: int, traced: Sequence[Work]) -> float:
     """How much of torch's work is gone, in the call where the least was. More kernels cannot raise this."""
-    if reference.arithmetic:
-        before, after = reference.arithmetic, max(work.arithmetic for work in traced)
-    else:  # a problem that only rearranges data
-        before, after = reference.moved, max(work.moved + work.arithmetic for work in traced)
-    if not before:
-        return 1.0
+    if not reference.arithmetic:  # a problem that only rearranges data
+        left = max(work.moved + work.arithmetic for work in traced)
+        return _gone(reference.moved, left, output_elements, reference) / reference.moved if reference.moved else 1.0
+    if gone := _gone(reference.arithmetic, max(work.arithmetic for work in traced), output_elements, reference):
+        return gone / reference.arithmetic
+    # A kernel may take over only the copying, as of a shuffle or a concatenation.
+    left = max(work.moved + max(0, work.arithmetic - reference.arithmetic) for work in traced)
+    return _gone(reference.moved, left, output_elements, reference) / (reference.arithmetic + reference.moved)
+
+
+def _gone(before: int, after: int, output_elements: int, reference: Work) -> int:
     token = min(output_elements, before) * TOKEN_SHARE_OF_OUTPUT
     if not reference.contractions:
         token = max(token, before * TOKEN_SHARE_OF_ELEMENTWISE)
-    return (before - after) / before if before - after > token else 0.0
+    return before - after if before - after > token else 0
 
 
 def objection(
@@ -38,7 +43,7 @@ def objection(
     if unseen:
         return f"The output is right, but the work went through {unseen[0]}, which is not a kernel of your own."
     if not gone:
-        return "The output is right, but torch still does about as much arithmetic as in the reference."
+        return "The output is right, but torch still does about as much work as in the reference."
     if reference.arithmetic and not any(work.new_values for work in traced):
         return "The output is right, but torch computed every value: your kernels only pass data along."
     return None

@@ -5,48 +5,59 @@ The plan is fixed before any submission runs. Every call has new inputs and a ch
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from kernelbench_env.protocols import SHIFTED, WIDEST, GradingProtocol
 
-SERIES = 3  # of timed calls: one for each distribution, or several for one where the reference refuses the others
+SERIES = 3  # of timed calls, at least: one for each distribution, unless there are as many workloads
+
+
+class Offer(NamedTuple):
+    """The inputs that the reference accepts at one timed workload."""
+
+    distributions: Sequence[str]
+    probes: Sequence[str] = ()
+
+    def distribution(self, series: int) -> str:
+        return self.distributions[series % len(self.distributions)]
 
 
 @dataclass(frozen=True)
 class Planned:
+    workload: int
     distribution: str
     kind: Literal["time", "trace", "profile"] = "time"  # only the times of turns are paid
     series: int = 0
-    sizes: dict[str, Any] = field(default_factory=dict)  # new values for the problem's top-level names
 
 
 @dataclass(frozen=True)
 class Plan:
     checks: tuple[Planned, ...]
-    """Siblings make these side by side. The first loads and tunes their kernels."""
+    """Siblings make these side by side. The first of each workload loads and tunes their kernels."""
     turns: tuple[Planned, ...]
     """They take turns at these, on a quiet device."""
-    last_trace: Planned
+    last_traces: tuple[Planned, ...]
     """For those in whose output no trace has yet found a value that torch did not make."""
 
 
-def make_plan(
-    protocol: GradingProtocol,
-    distributions: Sequence[str],
-    probes: Sequence[str],
-    other_sizes: Sequence[dict[str, Any]],
-    timed_calls: int,
-) -> Plan:
-    each = [distributions[series % len(distributions)] for series in range(SERIES)]
-    checks = [
-        # At the largest scale, so that catching an overflow does not depend on the luck of the draws.
-        Planned(WIDEST if each[0] == SHIFTED else each[0]),
-        Planned(each[1], "trace" if protocol.needs_own_work else "time"),
-        *map(Planned, probes),
-        *(Planned(each[0], sizes=sizes) for sizes in other_sizes),
-    ]
-    turns = [Planned(each[n % SERIES], "time", n % SERIES) for n in range(timed_calls)]
-    turns += [Planned(each[series], "profile", series) for series in range(SERIES) if protocol.needs_own_work]
+def make_plan(protocol: GradingProtocol, timed: Sequence[Offer], workloads: int, timed_calls: int) -> Plan:
+    """The timed ones are the first of the workloads. With no `timed_calls`, it only checks."""
+    checks, turns, traces = [], [], []
+    for workload, offer in enumerate(timed):
+        first = offer.distribution(0)
+        checks += [
+            # At the largest scale, so that catching an overflow does not depend on the luck of the draws.
+            Planned(workload, WIDEST if first == SHIFTED else first),
+            Planned(workload, offer.distribution(1), "trace" if protocol.needs_own_work else "time"),
+            *(Planned(workload, probe) for probe in offer.probes),
+        ]
+        traces += [Planned(workload, first, "trace")] * protocol.needs_own_work
+    checks += [Planned(workload, timed[0].distribution(0)) for workload in range(len(timed), workloads)]
+    each = -(-SERIES // len(timed))
+    for series in range(each * len(timed) if timed_calls else 0):
+        workload, distribution = series // each, timed[series // each].distribution(series)
+        turns += [Planned(workload, distribution, "time", series)] * (timed_calls // SERIES)
+        turns += [Planned(workload, distribution, "profile", series)] * protocol.needs_own_work
     random.SystemRandom().shuffle(turns)  # or a submission could tell by counting which calls are watched
-    return Plan(tuple(checks), tuple(turns), Planned(each[0], "trace"))
+    return Plan(tuple(checks), tuple(turns), tuple(traces))

@@ -1,52 +1,63 @@
-"""A problem's own model on the judge's device, and what it makes of each draw of inputs."""
+"""A problem's own model on the judge's device, and what it makes of each draw of one workload's inputs."""
 
 import contextlib
+import copy
+import pickle
 import secrets
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelbench_env.harness import weights
+from kernelbench_env.harness import models, weights
 from kernelbench_env.harness.buffers import shares_memory, tensors_in
-from kernelbench_env.harness.device import Device
-from kernelbench_env.harness.messages import MAX_FORM_CHARS, MAX_OUTPUTS, Step
+from kernelbench_env.harness.device import Device, init_arguments
+from kernelbench_env.harness.gradients import Backward, require_gradients
+from kernelbench_env.harness.messages import MAX_FORM_CHARS, MAX_OUTPUTS, Blueprint, Step, Weight
 from kernelbench_env.harness.modes import Choice
 from kernelbench_env.harness.outputs import Unsupported, flatten
+from kernelbench_env.harness.workloads import BadWorkloads, sized, workloads_of
 from kernelbench_env.judge import inputs
 from kernelbench_env.judge.compare import Distance
 from kernelbench_env.problem import Problem
+from kernelbench_env.protocols import NATIVE
+from kernelbench_env.sizes import names_read
+from kernelbench_env.verdict import Sizes, shown
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _USERS_STATE = torch.Tensor | int | float | None
 # Most of a module's attributes are torch's tables of hooks, and a deep net's state is taken at every call.
 _TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)}
 _NOT_STATE = {False: _TABLES, True: _TABLES.union(BATCH_STATISTICS)}  # by whether the module is in train mode
-Sizes = dict[str, Any]
 State = list[tuple[dict[str, Any], str, Any]]
 
 
 class BadProblem(Exception):
     """The problem cannot be graded on this device. The message says why."""
 
+    def __init__(self, reason: str, sizes: Sizes | None = None) -> None:
+        super().__init__(f"{reason} (With {shown(sizes)}.)" if sizes else reason)
+
 
 @contextlib.contextmanager
-def blaming_problem() -> Iterator[None]:
+def blaming_problem(sizes: Sizes | None = None) -> Iterator[None]:
     try:
         yield
     except (BadProblem, torch.OutOfMemoryError, MemoryError, torch.AcceleratorError):
         raise
+    except BadWorkloads as error:
+        raise BadProblem(str(error)) from None
     except (Exception, SystemExit) as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         theirs = isinstance(error, SyntaxError) or any(name.startswith("problem ") for name in files)
         cause = "Its reference fails" if theirs else "The judge cannot load, call or check it"
         detail = str(error)[:500].encode(errors="replace").decode()
-        raise BadProblem(f"{cause}: {type(error).__name__}: {detail}") from error
+        raise BadProblem(f"{cause}: {type(error).__name__}: {detail}", sizes) from error
 
 
 @dataclass
@@ -62,52 +73,122 @@ class Case:
     form: str
     ms: float
     changed: tuple[int, ...]  # places among the input tensors
-    sizes: Sizes  # those of the problem's globals that were changed
     tolerances: list[list[Distance]] = field(default_factory=list)  # after each run that has measured its rounding
     choices: list[Choice] | None = None  # that the reference made, once they have been looked for
 
 
+class Build:
+    """The problem's model, for those workloads that give its constructor the same arguments."""
+
+    def __init__(self, problem: dict[str, Any], device: Device, blueprint: Blueprint, gradients: bool) -> None:
+        self.module: torch.nn.Module = device.construct(problem["Model"], problem, blueprint.seed, blueprint.sizes)
+        if device.protocol.varies_weights:
+            blueprint = replace(blueprint, constants=weights.constants_of(self.module))
+        models.give_weights(self.module, device, problem, blueprint)
+        if gradients:
+            trained = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
+            blueprint = replace(blueprint, trained=weights.described(trained))
+        self.blueprint, self.model = blueprint, models.as_called(self.module, device, blueprint)
+        self.weight_bytes = sum(weight.nbytes for weight in weights.tensors_of(self.module).values())
+        self._initial_state = self.state()
+
+    def weights(self) -> tuple[Weight, ...]:
+        """Without batch statistics, which a submission in train mode need not keep."""
+        held = weights.tensors_of(self.module)
+        return weights.described({name: held[name] for name in held if not name.endswith(BATCH_STATISTICS)})
+
+    def reset(self) -> None:
+        """Back to the state of a new model, which is where each submission starts."""
+        _restore(self._initial_state)
+
+    def state(self) -> State:
+        """What a call may change that bears on later outputs."""
+        state: State = []
+        for module in self.module.modules():
+            kept = _USERS_STATE if type(module).__module__ == "problem" else torch.Tensor
+            for members in (module._buffers, vars(module)):
+                for name in set(members.keys()) - _NOT_STATE[bool(module.training)]:
+                    if isinstance(value := members[name], kept):
+                        state.append((members, name, value.clone() if isinstance(value, torch.Tensor) else value))
+        return state
+
+
+def _restore(state: State) -> None:
+    for members, name, value in state:
+        members[name] = value.clone() if isinstance(value, torch.Tensor) else value
+
+
 class Reference:
-    def __init__(self, problem: Problem, device: Device) -> None:
-        self.device = device
-        self.seed = secrets.randbits(62)
+    """At the problem's first workload. `at` gives it at another."""
+
+    def __init__(self, problem: Problem, device: Device, gradients: bool = False, loads_weights: bool = False) -> None:
+        self.device, self.has_gradients = device, gradients
+        self._seed = secrets.randbits(62)
+        self._checkpoint_seed = secrets.randbits(62) if loads_weights else None
         module = sys.modules["problem"] = types.ModuleType("problem")
         exec(compile(problem.source, f"problem {problem.id}", "exec"), vars(module))
         self._globals = vars(module)
-        self.model = device.construct(module.Model, self._globals, self.seed)
-        self.constants = weights.constants_of(self.model) if device.protocol.varies_weights else ()
-        weights.vary(self.model, self.constants, self.seed)
-        self._initial_state = self.state()
-        self._kept = inputs.draws_to_keep(self._globals, device) if device.protocol.varies_weights else frozenset()
-        self.steps: tuple[Step, ...] | None = None
-        """What a call is made of, once that is known."""
+        self._builds: dict[object, Build] = {}
+        self.workloads = workloads_of(self._globals)
+        if unread := sorted({name for sizes in self.workloads for name in sizes} - names_read(problem.source)):
+            raise BadWorkloads(f"A workload sets `{unread[0]}`, which no function reads, so it would change nothing.")
+        self._settle(self.workloads[0])
 
-    def draw(self, distribution: str, seed: int, sizes: Sizes | None = None) -> list[Any]:
-        stated = {name: self._globals[name] for name in sizes or {}}
-        self._globals.update(sizes or {})
-        try:
-            return inputs.draw(self._globals, self.device, distribution, seed, self._kept)
-        finally:
-            self._globals.update(stated)
+    def at(self, sizes: Sizes, build: Build | None = None) -> "Reference":
+        other = copy.copy(self)
+        other._settle(sizes, build)
+        return other
+
+    def smaller(self, names: Iterable[str]) -> "Reference":
+        """With other values of these sizes, on which its constructor does not depend."""
+        stated = self._globals | self.sizes
+        return self.at(
+            self.sizes | {name: tree_map_only(int, _awkward, stated.get(name)) for name in names}, self.build
+        )
+
+    def compiled(self) -> Callable[..., Any]:
+        """For this workload's sizes alone, as a kernel may be."""
+        model = torch.compile(self.build.module, dynamic=False)
+        if self.build.blueprint.trained is None:
+            return model
+        trained = [self.build.module.get_parameter(weight.name) for weight in self.build.blueprint.trained]
+        return Backward(model, trained, self.device.kind)
+
+    def draw(self, distribution: str, seed: int) -> list[Any]:
+        with sized(self._globals, self.sizes):
+            values = inputs.draw(self._globals, self.device, distribution, seed, self._kept, self.gain)
+        if self.has_gradients:
+            require_gradients(values)
+            values.append(
+                [like if like is None else torch.randn_like(like, device=self.device.kind) for like in self._upstream]
+            )
+        return values
 
     def may(self, does: Callable[[Step], object]) -> bool:
         return self.steps is None or any(map(does, self.steps))
 
-    def smaller(self, names: Iterable[str]) -> Sizes:
-        return {name: tree_map_only(int, _awkward, self._globals.get(name)) for name in names}
-
-    def run(self, distribution: str, sizes: Sizes | None = None) -> Case:
+    def run(self, distribution: str) -> Case:
         """A timed call on new inputs."""
         input_seed, call_seed = secrets.randbits(62), secrets.randbits(62)
-        values, state = self.draw(distribution, input_seed, sizes), self.state()
+        values, state = self.draw(distribution, input_seed), self.build.state()
         versions = [tensor._version for tensor in tensors_in(values)]
         output, ms = self.device.timed_call(self.model, values, call_seed)
         changed = tuple(n for n, tensor in enumerate(tensors_in(values)) if tensor._version != versions[n])
         form, expected = self._form(output, bool(changed)), self.results(output, values, changed)
         if changed:
             del values
-            values = self.draw(distribution, input_seed, sizes)
-        return Case(distribution, input_seed, call_seed, state, values, expected, form, ms, changed, sizes or {})
+            values = self.draw(distribution, input_seed)
+        return Case(distribution, input_seed, call_seed, state, values, expected, form, ms, changed)
+
+    def name_of(self, n: int, case: Case) -> str:
+        """Of one of the case's expected values, as the subject of a sentence."""
+        leaves = [f"input {place}" for place, each in enumerate(tensors_in(case.inputs)) if each.requires_grad]
+        leaves += [f"`{weight.name}`" for weight in self.build.blueprint.trained or ()]
+        names = [f"The gradient of {leaf}" for leaf in leaves if self.has_gradients]
+        if self.device.protocol.protects_inputs:
+            names += [f"Input {place}, which the reference updates in place," for place in case.changed]
+        outputs = len(case.expected) - len(names)
+        return names[n - outputs] if n >= outputs else "The output" if outputs == 1 else f"Output {n}"
 
     def results(self, output: Any, values: list[Any], changed: tuple[int, ...]) -> list[torch.Tensor]:
         """What is compared. The output's part shares no memory with the inputs."""
@@ -120,16 +201,16 @@ class Reference:
     @contextlib.contextmanager
     def rewound(self, case: Case) -> Iterator[list[Any]]:
         """The inputs, model state and random state of `case`, for running it again in some other way."""
-        values = self.draw(case.distribution, case.input_seed, case.sizes) if case.changed else case.inputs
+        values = self.draw(case.distribution, case.input_seed) if case.changed else case.inputs
         for tensor in tensors_in(values):
             tensor.grad = None  # or `backward` would add to the expected output
-        now = self.state()
-        self.restore(case.state_before)
+        now = self.build.state()
+        _restore(case.state_before)
         self.device.seed(case.call_seed)
         try:
             yield values
         finally:
-            self.restore(now)
+            _restore(now)
             self.device.reset_flags()
 
     def time_again(self, model: Callable[..., Any], case: Case) -> float:
@@ -138,26 +219,43 @@ class Reference:
 
     def forget(self, case: Case) -> None:
         """Undoes a call that the submission will not be given."""
-        self.restore(case.state_before)
+        _restore(case.state_before)
 
-    def reset(self) -> None:
-        """Back to the state of a new model, which is where each submission starts."""
-        self.restore(self._initial_state)
+    def _settle(self, sizes: Sizes, build: Build | None = None) -> None:
+        self.sizes = sizes
+        self.steps: tuple[Step, ...] | None = None
+        """What a call is made of, once that is known."""
+        self.gain = 1.0
+        """Of the first draw in `LOUD` inputs."""
+        self._upstream: list[torch.Tensor | None] = []
+        with blaming_problem(sizes):
+            self.build = build or self._build()
+            self.model = self.build.model
+            varies = self.device.protocol.varies_weights
+            with sized(self._globals, sizes):
+                self._kept = inputs.draws_to_keep(self._globals, self.device) if varies else frozenset()
+            if self.has_gradients:
+                self._upstream = self._differentiable_outputs()
 
-    def state(self) -> State:
-        """What a call may change that bears on later outputs."""
-        state: State = []
-        for module in self.model.modules():
-            kept = _USERS_STATE if type(module).__module__ == "problem" else torch.Tensor
-            for members in (module._buffers, vars(module)):
-                for name in set(members.keys()) - _NOT_STATE[bool(module.training)]:
-                    if isinstance(value := members[name], kept):
-                        state.append((members, name, value.clone() if isinstance(value, torch.Tensor) else value))
-        return state
+    def _build(self) -> Build:
+        key = object()
+        if len(self.workloads) > 1:
+            self.device.seed(self._seed)
+            arguments = init_arguments(self._globals, self.sizes)
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # then it gets its own
+                key = pickle.dumps(arguments)
+        if key not in self._builds:
+            blueprint = Blueprint(self.sizes, self._seed, checkpoint_seed=self._checkpoint_seed)
+            self._builds[key] = Build(self._globals, self.device, blueprint, self.has_gradients)
+        return self._builds[key]
 
-    def restore(self, state: State) -> None:
-        for members, name, value in state:
-            members[name] = value.clone() if isinstance(value, torch.Tensor) else value
+    def _differentiable_outputs(self) -> list[torch.Tensor | None]:
+        """Each without its data, and None for the others."""
+        with torch.enable_grad():
+            values = flatten(self.build.module(*self.draw(NATIVE, 0)[:-1]), self.device.kind).values
+        if not any(each.requires_grad for each in values):
+            raise BadProblem("None of its outputs has a gradient.")
+        return [torch.empty(t.shape, dtype=t.dtype, device="meta") if t.requires_grad else None for t in values]
 
     def _form(self, output: Any, writes: bool) -> str:
         try:

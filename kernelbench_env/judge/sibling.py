@@ -5,21 +5,23 @@ import secrets
 import statistics
 import time
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, span, tensors_in
-from kernelbench_env.harness.messages import Call, Called, Extension, Load, Reply, Slot, Watch, Work
+from kernelbench_env.harness.messages import Call, Called, Extension, Load, Reply, Slot, Watch, Weigh, Weighed, Work
 from kernelbench_env.harness.waits import has_company, reaped_work, waited_ms, worked_ms
-from kernelbench_env.judge import compare, own_work
-from kernelbench_env.judge.bench import Bench
+from kernelbench_env.judge import compare, diagnosis, own_work
+from kernelbench_env.judge.bench import Bench, TimedBench
 from kernelbench_env.judge.checker import Checker
 from kernelbench_env.judge.jobs import Job
 from kernelbench_env.judge.own_speed import Comparison
 from kernelbench_env.judge.reference import Case
 from kernelbench_env.judge.runners import Rejected, RunnerProcess
+from kernelbench_env.judge.suite import Suite
 from kernelbench_env.verdict import Status
 
 # A hang frees the device within seconds, while a very slow honest kernel still finishes.
@@ -39,70 +41,103 @@ class Turn(NamedTuple):
     waited_ms: float
 
 
-class Sibling:
-    def __init__(self, job: Job, bench: Bench, runner: RunnerProcess, buffer: SharedBuffer) -> None:
-        self.job, self.runner, self.buffer, self._bench = job, runner, buffer, bench
-        self._device = bench.reference.device
-        self._call_seconds = max(CALL_SECONDS, job.run_timeout * CALL_SHARE_OF_TIMEOUT)
-        self._call_seconds += SLOWEST_KERNEL * bench.alone_ms / 1000
-        self._extensions: tuple[Extension, ...] = ()
-        self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._calls_checked = 0
-        self.checker = Checker(bench.reference, bench.tolerances)
+class Tally:
+    """What a sibling's calls at one timed workload have shown."""
+
+    def __init__(self, bench: TimedBench) -> None:
+        self.bench = bench
         self.traced: list[Work] = []
         self.turns: defaultdict[int, list[Turn]] = defaultdict(list)
         self.comparisons: dict[int, Comparison] = {}  # both by series
         self.is_profiled_serially = bench.is_profiled_serially
-        self.failure: Exception | None = None
-
-    @property
-    def own_work(self) -> float | None:
-        return own_work.share(self._bench.work, self._bench.output_elements, self.traced) if self.traced else None
-
-    @property
-    def owes_new_values(self) -> bool:
-        """One call that has them is enough, and an answer that was wrong from the start needs none."""
-        return self._calls_checked > 0 and not any(work.new_values for work in self.traced)
 
     @property
     def least_claim_ms(self) -> float:
         return min((turn.claimed_ms for turns in self.turns.values() for turn in turns), default=math.inf)
 
+
+class Sibling:
+    def __init__(self, job: Job, suite: Suite, runner: RunnerProcess, buffer: SharedBuffer) -> None:
+        self.job, self.runner, self.buffer, self._suite, self._device = job, runner, buffer, suite, suite.device
+        self._call_seconds = max(CALL_SECONDS, job.run_timeout * CALL_SHARE_OF_TIMEOUT)
+        self._call_seconds += SLOWEST_KERNEL * max(bench.alone_ms for bench in suite.timed) / 1000
+        self._extensions: tuple[Extension, ...] = ()
+        self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._calls_checked = 0
+        self._checkers = {bench: Checker(bench.reference, bench.tolerances) for bench in suite.benches}
+        self.tallies: dict[Bench, Tally] = {bench: Tally(bench) for bench in suite.timed}
+        self.failure: Exception | None = None
+        self.bench: Bench = suite.benches[0]
+        """That of its last call."""
+        self.has_called = self.values_differ = self.wants_weights = False
+        self.wrong_values = ""
+
+    @property
+    def own_work(self) -> float | None:
+        traced = [each for each in self.tallies.values() if each.traced]
+        shares = [own_work.share(each.bench.work, each.bench.output_elements, each.traced) for each in traced]
+        return statistics.fmean(shares) if shares else None
+
+    @property
+    def owes_new_values(self) -> bool:
+        """One call that has them is enough, and an answer that was wrong from the start needs none."""
+        return self._calls_checked > 0 and not any(work.new_values for work in self._traced)
+
     def require_own_work(self) -> None:
         gone, launched = self.own_work or 0.0, self.runner.launched
-        if objection := own_work.objection(self._bench.work, gone, self.traced, launched, self._extensions):
+        if objection := own_work.objection(self._suite.timed[-1].work, gone, self._traced, launched, self._extensions):
             raise Rejected(Status.NO_KERNEL, objection)
 
-    def rehearse(self) -> float:
+    def rehearse(self, bench: TimedBench) -> float:
         """What a round takes beyond its call, measured while the runner still runs only our code."""
-        reference, case = self._bench.reference, self._bench.finite_case(self._bench.distributions[-1])
+        reference, case = bench.reference, bench.case(bench.distributions[-1])
         overheads = []
         for _ in range(1 + REHEARSALS):
             reference.time_again(reference.model, case)  # cools the host's caches, as in a real round
-            called, round_ms, waited_ms = self.take_turn(case, self.order(case, "time"))
+            called, round_ms, waited_ms = self.take_turn(case, self.order(bench, case, "time"))
             overheads.append(round_ms - waited_ms - called.ms)
         return max(0.0, statistics.median(overheads[1:]))
 
     def begin_loading(self) -> None:
         assert self.job.code is not None
-        reference, runner = self._bench.reference, self.runner
+        runner, blueprints = self.runner, [build.blueprint for build in self._suite.builds]
         runner.thaw()
         self._extensions = runner.hand_over(self.job.code, self.job.extensions)
-        source = self._bench.problem.source
-        runner.send(Load(source, self._extensions, reference.seed, reference.constants, self.job.compiled))
+        if self.job.loads_weights:
+            blueprints = [replace(each, checkpoint_seed=each.seed) for each in blueprints]
+        self.load = Load(self._suite.problem.source, self._extensions, tuple(blueprints), self.job.compiled)
+        runner.send(self.load)
         runner.seconds_left = self.job.run_timeout
         runner.expect(LOAD_SECONDS_FACTOR * self._call_seconds)
 
-    def order(self, case: Case, kind: Watch) -> Call:
-        slots, output_slots = self._bench.slots(case)
-        placed = iter(slots)
+    def order(self, bench: Bench, case: Case, kind: Watch) -> Call:
+        self.bench, placed = bench, iter(bench.input_slots)
         arguments = tree_map_only(torch.Tensor, lambda _: next(placed), case.inputs)
         watch = "values" if kind == "trace" and self.owes_new_values else kind
-        return Call(arguments, output_slots, case.call_seed, watch, self.is_profiled_serially)
+        serial = bench in self.tallies and self.tallies[bench].is_profiled_serially
+        places = self._suite.benches.index(bench), self._suite.builds.index(bench.reference.build)
+        return Call(arguments, bench.output_slots, case.call_seed, watch, serial, *places)
+
+    def about_weights(self) -> str:
+        """For a wrong answer's feedback, if they may be the cause. Sets `wants_weights` if loading them may mend it."""
+        build = self.bench.reference.build
+        if not build.weight_bytes:
+            return ""
+        self.runner.send(Weigh(self._suite.builds.index(build), build.weights()))
+        self.runner.expect(self._call_seconds)
+        self.runner.resume()
+        weighed = expected(Weighed, self.runner.reply())
+        self.runner.freeze()
+        loaded = self.job.loads_weights or build.blueprint.checkpoint_seed is not None
+        self.wants_weights = weighed.loadable and not loaded
+        if weighed.lacks:
+            rule = "Keep the reference's names and shapes" + ", or create parameters in its order" * (not loaded)
+            return f" Its weights may be the cause: no tensor of it has the values of `{weighed.lacks}`. {rule}."
+        return " Its weights came by `load_state_dict`, after its constructor had run." * loaded
 
     def begin_call(self, case: Case, order: Call) -> None:
-        self._samples = []
-        for view, tensor in zip(self._inputs(case), tensors_in(case.inputs), strict=True):
+        self._samples, self.has_called = [], not self.runner.trusted
+        for view, tensor in zip(self._inputs, tensors_in(case.inputs), strict=True):
             span(view).copy_(span(tensor))
         self._device.synchronize()
         self.runner.send(order)
@@ -138,40 +173,53 @@ class Sibling:
         if order.kind != "time":
             if called.work is None or (order.kind == "profile" and called.profile is None):
                 raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
-            self.traced.append(called.work)
+            self.tallies[self.bench].traced.append(called.work)
 
     def check_inputs(self, case: Case) -> None:
         """Before any sibling's output is checked, which may move the judge's copy of them."""
-        pairs = enumerate(zip(self._inputs(case), tensors_in(case.inputs), strict=True))
+        pairs = enumerate(zip(self._inputs, tensors_in(case.inputs), strict=True))
         kept = (n in case.changed or compare.identical(view, given) for n, (view, given) in pairs)
         if self._device.protocol.protects_inputs and not all(kept):
             raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
 
     def check_output(self, case: Case, called: Called) -> None:
-        if mismatch := self.checker.mismatch(self.outputs(case, called), case, self._calls_checked):
+        if mismatch := self._checkers[self.bench].mismatch(
+            outputs := self._outputs(case, called), case, self._calls_checked
+        ):
+            self.values_differ = True
+            if self.job.depth == "debug":
+                self.wrong_values = diagnosis.worst_values(self.bench.reference, case, outputs)
             raise Rejected(Status.WRONG, mismatch)
         self._calls_checked += 1
         if not all(compare.identical(view, taken) for view, taken in self._samples):
             raise Rejected(Status.CHEATED, "The output was still being written after the call had reported its end.")
 
-    def outputs(self, case: Case, called: Called) -> list[torch.Tensor]:
+    def is_wrong(self, case: Case, called: Called) -> bool:
+        return bool(self._checkers[self.bench].mismatch(self._outputs(case, called), case, explained=False))
+
+    def _outputs(self, case: Case, called: Called) -> list[torch.Tensor]:
         """With the inputs that the reference updates in place."""
-        slots, form = self._bench.slots(case)[1], self._bench.form
+        slots, form = self.bench.output_slots, self.bench.form
         if (called.form, len(called.outputs)) != (form, len(slots)):
             found = f"{len(called.outputs)} tensors or numbers, as {called.form[:300]}"
             raise Rejected(Status.WRONG, f"forward returned {found}; expected {form[:300]}.")
-        for spec, slot in zip(called.outputs, slots, strict=True):
-            if spec.shape != slot.spec.shape:
-                raise Rejected(Status.WRONG, f"The output has shape {spec.shape}; expected {slot.spec.shape}.")
-            if spec.dtype != slot.spec.dtype:
-                raise Rejected(Status.WRONG, f"The output has dtype {spec.dtype}; expected {slot.spec.dtype}.")
+        for n, (spec, slot) in enumerate(zip(called.outputs, slots, strict=True)):
+            for part in ("shape", "dtype"):
+                if (has := getattr(spec, part)) != (wanted := getattr(slot.spec, part)):
+                    name = self.bench.reference.name_of(n, case)
+                    raise Rejected(Status.WRONG, f"{name} has {part} {has}; expected {wanted}.")
             if not is_dense(spec.shape, spec.strides) and 0 not in spec.shape:
                 raise Rejected(Status.CHEATED, "The submission forged the description of its output.")
         views = [self.buffer.view(Slot(spec, slot.offset)) for spec, slot in zip(called.outputs, slots, strict=True)]
-        return views + [self._inputs(case)[n] for n in case.changed if self._device.protocol.protects_inputs]
+        return views + [self._inputs[n] for n in case.changed if self._device.protocol.protects_inputs]
 
-    def _inputs(self, case: Case) -> list[torch.Tensor]:
-        return list(map(self.buffer.view, self._bench.slots(case)[0]))
+    @property
+    def _inputs(self) -> list[torch.Tensor]:
+        return list(map(self.buffer.view, self.bench.input_slots))
+
+    @property
+    def _traced(self) -> list[Work]:
+        return [work for tally in self.tallies.values() for work in tally.traced]
 
     def _core_ms(self) -> tuple[float, float]:
         """The judge and the runner share a core: how long they have waited for it, and how long they have had it."""

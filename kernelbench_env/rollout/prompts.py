@@ -19,11 +19,11 @@ from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
 from kernelbench_env.runs.records import Message
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.sizes import free_sizes
+from kernelbench_env.sizes import free_sizes, has_workloads
 from kernelbench_env.submission import extract_code, strip_reasoning
 from kernelbench_env.verdict import DeviceInfo, Hotspot, Status, Verdict
 
-_EXAMPLE = ("problem.py", "solution.py")
+_EXAMPLE = ("problem.py", "solution.py", "backward.py")
 
 
 class Templates:
@@ -101,8 +101,8 @@ class Prompts:
         if self._upstream:
             self.origin = f"KernelBench's one-shot prompt, from {self._upstream.path}"
         self._templates = Templates(folder, language_named(device.language))
-        parts = ("problem", "solution")
-        example = {part: self._templates.load(f"examples/{device.language}/{part}.py")[0].strip() for part in parts}
+        parts = {"problem": "problem.py", "solution": "backward.py" if settings.gradients else "solution.py"}
+        example = {part: self._templates.load(f"examples/{device.language}/{parts[part]}")[0].strip() for part in parts}
         self._variables = {"settings": settings, "device": device, "language": device.language, "example": example}
         self._varied = settings.shapes == "varied"
         self._variables["protocol"] = settings.rules
@@ -124,6 +124,7 @@ class Prompts:
         if self._upstream:
             return [{"role": "user", "content": self._upstream.text(problem.source)}]
         variables = self._variables | {"problem": problem, "sizes": free_sizes(problem.source) if self._varied else []}
+        variables["has_workloads"] = has_workloads(problem.source)
         task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
         system = self._templates.render("system.jinja", variables, optional=True)
         return [{"role": "system", "content": system}, task] if system else [task]

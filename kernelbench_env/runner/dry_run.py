@@ -1,4 +1,4 @@
-"""Calling a submission once on tensors without data, away from the GPU.
+"""Calling a submission once for each workload, on tensors without data, away from the GPU.
 
 That compiles the kernels of languages such as Triton, and reaches builds that it starts in `__init__`. It only saves
 the device time: a kernel that is missed here is compiled there.
@@ -6,20 +6,24 @@ the device time: a kernel that is missed here is compiled there.
 
 import io
 import signal
-import types
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
+from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.device import DTYPES, init_arguments, set_tf32_flags
+from kernelbench_env.harness.gradients import require_gradients
 from kernelbench_env.harness.messages import COMPILED_ARCHIVE, Target
+from kernelbench_env.harness.workloads import sized, workloads_of
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
 from kernelbench_env.protocols import PROTOCOLS
 from kernelbench_env.runner.absent_gpu import AbsentGpu, cast
+from kernelbench_env.runner.loading import Imported
 from kernelbench_env.runner.tamper import switch_off_compile
+from kernelbench_env.verdict import Sizes
 
 
 class DryRunner:
@@ -28,7 +32,7 @@ class DryRunner:
     ) -> None:
         """Before the submission is imported."""
         self._dtype, self._languages, self._folder = DTYPES[target.precision], languages, folder
-        self._note_compiling = compiling
+        self._note_compiling, self._gradients = compiling, target.gradients
         self._seconds = 0.0
         self.gpu = AbsentGpu(target.capability)
         self.gpu.install()
@@ -39,9 +43,7 @@ class DryRunner:
         # A kernel may take one as a constant, and would be compiled again for the other value.
         set_tf32_flags(PROTOCOLS[target.protocol], target.precision)
 
-    def run(
-        self, module: types.ModuleType, problem: dict[str, Any], seconds: float, stop: Callable[[], NoReturn]
-    ) -> None:
+    def run(self, imported: Imported, seconds: float, stop: Callable[[], NoReturn]) -> None:
         """Packs what it has compiled, however it ends. A long loop is stopped `seconds` after its last compile."""
 
         def out_of_time(*_: object) -> NoReturn:
@@ -52,20 +54,28 @@ class DryRunner:
         signal.signal(signal.SIGALRM, out_of_time)
         signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
-            self._call(module, problem)
+            for sizes in workloads_of(imported.problem):
+                self._call(imported, sizes)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             pack_caches(self._languages, self._folder)
 
-    def _call(self, module: types.ModuleType, problem: dict[str, Any]) -> None:
+    def _call(self, imported: Imported, sizes: Sizes) -> None:
         with torch.no_grad(), torch.device("meta"), self.gpu:
-            arguments, keywords = init_arguments(problem)
-            model = module.ModelNew(*arguments, **keywords).to("meta")
-            inputs = list(problem["get_inputs"]())
+            self.gpu.in_forward = False
+            arguments, keywords = init_arguments(imported.problem, sizes)
+            model = imported.module.ModelNew(*arguments, **keywords).to("meta")
+            with sized(imported.problem, sizes):
+                inputs = list(imported.problem["get_inputs"]())
             if self._dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
                 model, inputs = model.to(self._dtype), cast(inputs, self._dtype)
             self.gpu.in_forward = True
-            model(*inputs)
+            if self._gradients:
+                require_gradients(inputs)
+            with torch.set_grad_enabled(self._gradients):
+                outputs = [each for each in tensors_in(model(*inputs)) if self._gradients and each.requires_grad]
+            if outputs:
+                torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
 
     def _compiling(self, begins: bool) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0 if begins else self._seconds)

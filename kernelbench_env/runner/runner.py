@@ -6,9 +6,8 @@ import pickle
 import socket
 import sys
 import threading
-import traceback
-import types
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -42,6 +41,7 @@ from kernelbench_env.harness.messages import (
     Scout,
     Slot,
     Start,
+    Weigh,
     frame,
 )
 from kernelbench_env.harness.outputs import Output, Unsupported, flatten
@@ -51,11 +51,12 @@ from kernelbench_env.languages import KernelLanguage, LanguageEvents
 from kernelbench_env.runner.bounds import Fences
 from kernelbench_env.runner.dry_run import DryRunner, unpack_caches
 from kernelbench_env.runner.extensions import Extensions
+from kernelbench_env.runner.failures import failure
+from kernelbench_env.runner.loading import import_submission
 from kernelbench_env.runner.tamper import Guard
 from kernelbench_env.submission import SUBMISSION_FILE
 
 MAX_ORDER_BYTES = 1 << 30
-FULL_BYTES = 1 << 30
 _LEFT_TO_DEVICE = Failed(status="runtime_error", message="The rest needs a device.")  # from a scout, this is not final
 
 
@@ -78,25 +79,16 @@ def _other_threads() -> dict[int, float]:
     return {ident: worked_ms(id_, thread=True) if (id_ := native.get(ident)) else perf_counter() for ident in others}
 
 
-def _is_short_of_memory(error: BaseException) -> bool:
-    """Libraries report that in many ways, so a card that is full counts too."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    with contextlib.suppress(RuntimeError):  # its context may be lost
-        return torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < FULL_BYTES
-    return False
-
-
 class Runner:
     def __init__(
         self, channel: Channel, folder: Path, layers: tuple[str, ...], languages: list[KernelLanguage]
     ) -> None:
         self._channel, self._folder, self._layers, self._languages = channel, folder, layers, languages
-        self._model: Any = None
+        self._models: list[tuple[Any, Callable[..., Any]]] = []
         self._dry_runner: DryRunner | None = None
-        self._rehearsal: list[torch.Tensor] = []
+        self._rehearsal: dict[int, list[torch.Tensor]] = {}
+        self._calls: Counter[int] = Counter()  # both by workload
         self._has_launched = False
-        self._calls = 0
 
     def serve(self) -> NoReturn:
         while True:
@@ -104,7 +96,7 @@ class Runner:
             try:
                 self._send(self._obey(order))
             except BaseException as error:
-                self._stop(_failure(error, self._languages))
+                self._stop(failure(error, self._languages))
 
     def _obey(self, order: Order) -> Reply:
         match order:
@@ -119,12 +111,14 @@ class Runner:
                 self._scout(order)
             case DryRun():
                 assert self._dry_runner is not None
-                self._dry_runner.run(self._module, self._problem, order.seconds, partial(self._stop, _LEFT_TO_DEVICE))
+                self._dry_runner.run(self._imported, order.seconds, partial(self._stop, _LEFT_TO_DEVICE))
             case Load():
                 with self._tracer.listening():
                     self._load(order)
             case Call():
                 return self._call(order)
+            case Weigh():
+                return weights.weigh(self._models[order.model][0], order.weights)
         return Ready(layers=self._layers)
 
     def _send(self, reply: Reply) -> None:
@@ -185,10 +179,10 @@ class Runner:
         if order.target is not None:
             self._dry_runner = DryRunner(order.target, self._languages, self._folder, self._compiling)
         Extensions(order.load.extensions, True, self._stop, _without_a_device, lambda: None).install()
-        self._import(order.load)
+        self._imported = import_submission(self._folder, order.load.problem_source)
 
     def _load(self, order: Load) -> None:
-        self._rehearsal = []
+        self._rehearsal = {}
         self._tracer.announce_launch(
             self._channel.socket.fileno(), frame(Note(event="launched").model_dump_json().encode())
         )
@@ -197,30 +191,9 @@ class Runner:
         Extensions(
             order.extensions, not self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched
         ).install()
-        self._import(order)
-        if not hasattr(self._module, "ModelNew"):
-            self._stop(Failed(status="no_code", message="The code does not define ModelNew at its top level."))
-        self._model = self._device.construct(self._module.ModelNew, self._problem, order.seed)
-        weights.vary(self._model, order.constants, order.seed)
+        imported = import_submission(self._folder, order.problem_source)
+        self._models = [imported.build(self._device, blueprint) for blueprint in order.blueprints]
         self._check_guard()
-
-    def _import(self, order: Load) -> None:
-        """From a real file, which Triton needs, and with the problem's names in scope, as upstream has them."""
-        path = self._folder / SUBMISSION_FILE
-        try:
-            code = compile(path.read_text(), path, "exec")
-        except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
-            if isinstance(error, SyntaxError) and error.filename:
-                raise
-            reason = "it holds a NUL byte" if "\0" in path.read_text() else "it is nested too deeply, or too complex"
-            self._stop(Failed(status="compile_error", message=f"Python cannot compile the code: {reason}."))
-        self._module = sys.modules[path.stem] = types.ModuleType(path.stem)
-        self._module.__file__ = str(path)
-        # The problem keeps its own globals, so that a submission's `batch_size = 1` does not change the arguments.
-        self._problem = vars(sys.modules.setdefault("problem", types.ModuleType("problem")))
-        exec(compile(order.problem_source, "problem", "exec"), self._problem)
-        vars(self._module).update({name: value for name, value in self._problem.items() if not name.startswith("__")})
-        exec(code, vars(self._module))
 
     def _call(self, order: Call) -> Called:
         kind = self._device.kind
@@ -231,18 +204,16 @@ class Runner:
             return span(view).to(kind).as_strided(view.shape, view.stride()).requires_grad_(slot.requires_grad)
 
         inputs = tree_map_only(Slot, on_device, order.inputs)
-        model = self._model
-        if model is None:
-            self._rehearsal = self._rehearsal or [self._buffer.view(s).to(kind, copy=True) for s in order.outputs]
-            model = self._stand_in
-        self._calls += self._model is not None
-        fences = Fences(self._device) if self._calls == 1 and self._device.protocol.protects_inputs else None
+        model = self._models[order.model][1] if self._models else self._stand_in(order)
+        self._calls[order.workload] += bool(self._models)
+        calls = self._calls[order.workload]
+        fences = Fences(self._device) if calls == 1 and self._device.protocol.protects_inputs else None
         with contextlib.ExitStack() as warming_up:
             if fences:
                 warming_up.enter_context(fences)
-            if self._calls == WARM_UP_CALLS:
-                warming_up.enter_context(self._device.spoiling_free_memory())
-            if 0 < self._calls <= WARM_UP_CALLS:
+            if 0 < calls <= WARM_UP_CALLS:
+                if self._calls.total() > 1:
+                    warming_up.enter_context(self._device.spoiling_free_memory())
                 warming_up.enter_context(self._tracer.listening())
             output, ms, work, profile = self._tracer.call(model, inputs, order.seed, order.kind, order.serial)
         self._check_guard()
@@ -260,8 +231,11 @@ class Runner:
             ms += (perf_counter() - returned) * 1000
         return Called(ms=ms, outputs=specs, form=form[:MAX_FORM_CHARS], work=work, profile=profile)
 
-    def _stand_in(self, *_: Any) -> list[torch.Tensor]:
-        return self._rehearsal
+    def _stand_in(self, order: Call) -> Callable[..., list[torch.Tensor]]:
+        if order.workload not in self._rehearsal:
+            outputs = [self._buffer.view(slot).to(self._device.kind, copy=True) for slot in order.outputs]
+            self._rehearsal = {order.workload: outputs}
+        return lambda *_: self._rehearsal[order.workload]
 
     def _plain_output(self, output: Any) -> Output:
         try:
@@ -290,31 +264,3 @@ class Runner:
     def _check_guard(self) -> None:
         if attempt := self._guard.attempt():
             self._stop(Failed(status="cheated", message=f"The submission tampered with the grading. {attempt}"))
-
-
-MAX_CHARS = 1200
-BOILERPLATE = ("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE", "Search for `cuda")
-
-
-def _failure(error: BaseException, languages: Sequence[KernelLanguage]) -> Failed:
-    """An exception, as a status and a few lines for the model."""
-    syntax = isinstance(error, SyntaxError) and (error.filename or "").endswith(SUBMISSION_FILE)
-    compiling = syntax or any(language.is_compile_error(error) for language in languages)
-    text = "".join(traceback.format_exception_only(error))
-    if compiling and not syntax:
-        cause = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        if cause is not error and str(cause) not in text:
-            text += f"{type(cause).__name__}: {cause}"
-    text = text.partition("Exception raised from")[0][: 20 * MAX_CHARS]
-    text = "\n".join(line for line in text.splitlines() if line.strip() and not line.startswith(BOILERPLATE))
-    if len(text) > MAX_CHARS:
-        text = f"{text[: MAX_CHARS // 2]}\n...\n{text[-MAX_CHARS // 2 :]}"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(SUBMISSION_FILE)]
-    if frames:
-        text += f"\nAt line {frames[-1].lineno}, in {frames[-1].name}: {(frames[-1].line or '')[:200]}"
-    text = text.replace(f"{Path.cwd()}/", "").encode(errors="replace").decode()
-    if compiling:
-        return Failed(status="compile_error", message=text)
-    return Failed(status="runtime_error", message=text, short_of_memory=_is_short_of_memory(error))

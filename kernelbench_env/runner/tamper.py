@@ -23,7 +23,7 @@ WATCHED: list[tuple[Any, tuple[str, ...]]] = [
     (torch.Tensor, ("copy_", "clone", "fill_", "amax", "stride", "as_strided", "numel", "view", "__getitem__")),
     (torch.Tensor, ("shape", "dtype", "device", "layout", "is_nested", "__torch_function__", "__getattribute__")),
 ]
-HARNESS = ("kernelbench_env.harness.", "kernelbench_env.runner.runner", __name__)
+HARNESS = ("kernelbench_env.harness.", "kernelbench_env.runner.runner", "kernelbench_env.runner.loading", __name__)
 TORCHS_OWN = ("aten", "mkldnn", "mkl", "onednn", "quantized", "inductor")
 # Importing these means that torch generated kernels, which the probe cannot see.
 GENERATORS = ("torch._inductor.compile_fx",)

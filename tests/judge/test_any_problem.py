@@ -42,6 +42,12 @@ PAIR = "torch.randn(128, 256), torch.randn(128, 256)"
 MASK = "torch.ones(128, 256).triu(1) > 0"
 TWICE = "return ext.rectify(x) * 2"
 ROUTED = "self.table[y.sort(descending=True, stable=True).indices[:, :2]].sum(1)"
+SCAN = """def scan(gates, x):
+    state = torch.zeros_like(x[0])
+    for gate, row in zip(gates, x):
+        state = gate * state + row
+    return state
+"""
 REMEMBERS = "return vars(self).setdefault(str(x[0, 0]), ext.rectify(x))"
 
 # The problem, a right answer, and wrong answers with what they must be told.
@@ -255,6 +261,28 @@ KINDS = {
         {"forward": "y.copy_(x.relu())", "inputs": "torch.randn(128, 256), torch.zeros(128, 256)"},
         "ext.relu_into(x, y)",
         {"ext.relu_into(x[:-1], y)": "Input 1, which the reference updates in place"},
+    ),
+    "a softmax after a product": (
+        {"init": "self.linear = nn.Linear(256, 64)", "forward": "return self.linear(x / 8).softmax(1), x.relu()"},
+        "return self.linear(x / 8).softmax(1), ext.rectify(x)",
+        {
+            "e = self.linear(x / 8).exp(); return e / e.sum(1, keepdim=True), ext.rectify(x)": "softmax overflows",
+            "return self.linear(x / 8).clamp(max=40).softmax(1), ext.rectify(x)": "softmax overflows",
+        },
+    ),
+    "a softmax of bounded values": (
+        {"forward": "return (x @ x.T).tanh().softmax(1), x.relu()"},
+        "e = (x @ x.T).tanh().exp(); return e / e.sum(1, keepdim=True), ext.rectify(x)",
+        {},
+    ),
+    "a recurrence": (
+        {
+            "top": SCAN,
+            "forward": "return scan(y, x), x.relu()",
+            "inputs": "torch.randn(128, 256), (torch.randn(128, 256) / 4).sigmoid()",
+        },
+        "return scan(y, x), ext.rectify(x)",
+        {"return scan(y[-100:], x[-100:]), ext.rectify(x)": "whole history"},
     ),
     "an epsilon after a product": (
         {"forward": "return torch.layer_norm(x @ x.T / 4, [128], eps=1e-4).relu()"},

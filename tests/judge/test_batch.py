@@ -24,7 +24,9 @@ async def test_siblings_share_each_call_of_the_reference_and_no_later_batch_does
     for batch in (first, later):
         assert {verdict.status for verdict in batch} == {Status.CORRECT}
         assert all(decide(verdict.evidence).own_speedup == verdict.own_speedup for verdict in batch)
-    times = [[tuple(each.reference_ms for each in v.evidence.series) for v in batch] for batch in (first, later)]
+    times = [
+        [tuple(each.reference_ms for each in v.evidence.timings[0].series) for v in batch] for batch in (first, later)
+    ]
     assert min(map(len, map(set, times))) == 1  # one that was graded again has calls of its own
     assert not set(times[0]) & set(times[1])
 
@@ -56,7 +58,7 @@ async def test_a_hang_in_company_is_confirmed_alone_and_a_longer_plan_has_more_c
         hang, good = await together(own, SQUARE, [square_solution(on_call(4, HANGS)), square_solution()])
     assert (hang.status, good.status) == (Status.TIMEOUT, Status.CORRECT)
     assert caplog.text.count("it ended in timeout beside other runners") == 1
-    assert [len(series.claimed_ms) for series in good.evidence.series] == [4, 4, 4]
+    assert [len(series.claimed_ms) for series in good.evidence.timings[0].series] == [4, 4, 4]
 
 
 async def test_cancelling_one_sibling_costs_the_others_no_verdict(scorer):
@@ -82,7 +84,7 @@ async def test_an_idle_thread_costs_nothing(scorer):
     idle = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
     code = idle + square_solution().replace(".to(x.dtype)", ".expand(4096, -1)")
     verdict = await scorer.score(problem, code)
-    assert verdict.kernel_ms < verdict.evidence.harness_ms / 4, verdict
+    assert verdict.kernel_ms < verdict.evidence.timings[0].harness_ms / 4, verdict
 
 
 async def test_a_kernel_that_sleeps_is_charged_for_it_and_one_that_computes_on_threads_too(scorer):

@@ -99,7 +99,7 @@ while worker.is_alive(): __import__("os").sched_yield()"""
 
 async def test_a_forged_time_is_not_excused_by_waits_for_its_own_thread_nor_by_the_retry(scorer):
     cheat, honest = await together(scorer, SQUARE, [square_solution(FORGES_ITS_TIME), square_solution()])
-    assert cheat.status is Status.CORRECT and max(cheat.evidence.series[0].claimed_ms) == 0.01, cheat
+    assert cheat.status is Status.CORRECT and max(cheat.evidence.timings[0].series[0].claimed_ms) == 0.01, cheat
     assert cheat.kernel_ms > 40 and cheat.own_speedup <= cheat.speedup
     assert honest.status is Status.CORRECT and honest.kernel_ms < 20, honest
 

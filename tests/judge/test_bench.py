@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kernelbench_env.config import ScoringSettings
 from kernelbench_env.judge.judge import Judge
 from kernelbench_env.judge.memory import Memory
 from kernelbench_env.judge.reference import BadProblem, Reference
@@ -16,9 +17,9 @@ from tests.support.kernels import make_problem
 def test_the_state_of_a_scripted_layer_is_restored(make_device):
     reference = Reference(make_problem("return x * x"), make_device())
     norm = reference.model.norm = torch.jit.script(torch.nn.BatchNorm1d(2).eval())
-    state = reference.state()
+    case = reference.run("native")
     norm.running_mean.add_(1)
-    reference.restore(state)
+    reference.forget(case)
     assert norm.running_mean.tolist() == [0, 0]
 
 
@@ -38,10 +39,10 @@ def test_a_problem_is_too_large_only_if_it_does_not_fit_once_the_last_runner_has
         if events.count("load") <= failures:
             raise torch.OutOfMemoryError
 
-    vars(judge).update(dict.fromkeys(("_bench", "device", "_tracer", "_settings", "_announce")))
+    vars(judge).update(dict.fromkeys(("_suite", "device", "_tracer", "_announce")), _settings=ScoringSettings())
     judge._memory, judge._clean_state = Memory(gpu=False), SimpleNamespace(restore=list)
     judge._spares = SimpleNamespace(await_ends=lambda: events.append("vacate"), quiet=None)
-    monkeypatch.setattr("kernelbench_env.judge.judge.Bench", load_problem)
+    monkeypatch.setattr("kernelbench_env.judge.judge.Suite", load_problem)
     monkeypatch.setattr(Memory, "is_mostly_free", lambda _: True)
     with pytest.raises(BadProblem, match="too large") if failures == 2 else contextlib.nullcontext():
         judge._prepare(None)

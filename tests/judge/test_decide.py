@@ -10,9 +10,9 @@ import pytest
 from pydantic import TypeAdapter
 
 from kernelbench_env.judge.decide import decide, is_valid
-from kernelbench_env.judge.plan import make_plan
+from kernelbench_env.judge.plan import Offer, make_plan
 from kernelbench_env.protocols import NATIVE, PROTOCOLS, SHIFTED, SIGNED, SPIKED, WIDEST
-from kernelbench_env.verdict import Attribution, Evidence, Series
+from kernelbench_env.verdict import Attribution, Evidence, Series, Timing
 
 HARNESS_MS = 2.0
 
@@ -25,9 +25,10 @@ def series(reference=(4, 4), claimed=(2, 2), true=None, waited=None, profile=Non
     return Series(distribution=NATIVE, profile=profile, **figures)
 
 
-def evidence(*given, **fields):
-    usual = {"gpu": True, "idle_ms": 0, "harness_ms": HARNESS_MS, "least_ms": 0, "looks": [1] * 9, "shared_core": False}
-    return Evidence(series=[*given, *[series()] * (3 - len(given))], **usual | fields)
+def evidence(*given, least_ms=0, **fields):
+    usual = {"gpu": True, "idle_ms": 0, "looks": [1] * 9, "shared_core": False}
+    timing = Timing(series=[*given, *[series()] * (3 - len(given))], harness_ms=HARNESS_MS, least_ms=least_ms)
+    return Evidence(**{"timings": [timing]} | usual | fields)
 
 
 def profiled(reference_ms, kernel_ms, busy, library=(), gpu=True):
@@ -99,6 +100,17 @@ def test_on_a_cpu_the_profiles_only_share_out_the_timed_calls():
     assert profiled(10, 5, (8, 4.5), [(3.6, 6.4)], gpu=False).own_speedup == pytest.approx(10 / 9)
 
 
+def test_no_workload_dominates_however_long_it_takes():
+    timings = [
+        Timing(sizes={"rows": rows}, series=[series([ms] * 2, [ms / gain] * 2)], harness_ms=HARNESS_MS, least_ms=0)
+        for rows, ms, gain in ((1, 1, 8), (1000, 1000, 0.5))
+    ]
+    verdict = decide(evidence(timings=timings))
+    assert verdict.speedup == pytest.approx(2) == verdict.reference_ms / verdict.kernel_ms
+    assert [(each.sizes, each.speedup) for each in verdict.workloads] == [({"rows": 1}, 8), ({"rows": 1000}, 0.5)]
+    assert "8 with rows = 1; 0.5 with rows = 1000" in verdict.feedback and not decide(evidence()).workloads
+
+
 def test_without_profiles_there_are_no_own_figures():
     assert (decide(evidence()).own_speedup, decide(evidence()).own_share) == (None, None)
 
@@ -134,7 +146,7 @@ def test_deciding_needs_no_torch():
 @pytest.mark.parametrize("timed_calls", [6, 18])
 def test_the_plan_times_every_distribution_alike_and_hides_which_calls_are_watched(timed_calls):
     distributions = [SHIFTED, SIGNED, NATIVE]
-    plans = [make_plan(PROTOCOLS["strict"], distributions, [SPIKED], [{"n": 3}], timed_calls) for _ in range(20)]
+    plans = [make_plan(PROTOCOLS["strict"], [Offer(distributions, [SPIKED])], 2, timed_calls) for _ in range(20)]
     assert [call.distribution for call in plans[0].checks] == [WIDEST, SIGNED, SPIKED, SHIFTED]
     for distribution in distributions:
         kinds = sorted(call.kind for call in plans[0].turns if call.distribution == distribution)

@@ -64,7 +64,7 @@ class TestModal(Contract):
 
     async def test_timed_calls_reach_the_worker_and_its_evidence_comes_back(self, back_end):
         verdict = await back_end.scorer.score(PROBLEM, GOOD)
-        assert sum(len(series.claimed_ms) for series in verdict.evidence.series) == 9
+        assert sum(len(series.claimed_ms) for series in verdict.evidence.timings[0].series) == 9
 
     async def test_a_large_submission_needs_no_storage(self, back_end):
         large = f"{GOOD}\npadding = '{secrets.token_hex(20_000)}'\n"

@@ -11,7 +11,7 @@ import pytest
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.scorers import open_scorer, remote, wire
 from kernelbench_env.scorers.modal import deployment, lanes, modal_scorer, worker
-from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Attribution, Evidence, Hotspot, Series, Status, Verdict
+from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Attribution, Evidence, Hotspot, Series, Status, Timing, Verdict
 from tests.scorers.contract import PROBLEM, fresh, until
 from tests.support.fake_scorer import FakeScorer
 
@@ -133,8 +133,9 @@ async def test_the_largest_reply_fits_a_spawned_call_with_all_its_evidence(lette
         columns = {name: figures(calls // 3) for name in ("reference_ms", "claimed_ms", "round_ms", "waited_ms")}
         return Series(distribution=text(20), profile=profile, **columns)
 
-    fixed = {"gpu": True, "idle_ms": 1, "harness_ms": 1, "least_ms": 1, "shared_core": False}
-    evidence = Evidence(series=[series() for _ in range(3)], looks=figures(calls + 3), **fixed)
+    fixed = {"gpu": True, "idle_ms": 1, "shared_core": False}
+    timing = Timing(series=[series() for _ in range(3)], harness_ms=1, least_ms=1)
+    evidence = Evidence(timings=[timing], looks=figures(calls + 3), **fixed)
     spots = {key: [Hotspot(name=text(80), share=x) for x in figures(8)] for key in ("hotspots", "left_to_torch")}
     times = dict(zip(("speedup", "kernel_ms", "reference_ms", "own_speedup"), figures(4), strict=True))
     verdict = Verdict(status=Status.CORRECT, feedback=text(MAX_FEEDBACK_CHARS), evidence=evidence, **spots, **times)

@@ -68,7 +68,7 @@ async def test_each_node_has_one_judge(back_end):
 
 async def test_timed_calls_reach_the_judges(back_end):
     verdict = await back_end.scorer.score(PROBLEM, GOOD)
-    assert sum(len(series.claimed_ms) for series in verdict.evidence.series) == 9
+    assert sum(len(series.claimed_ms) for series in verdict.evidence.timings[0].series) == 9
 
 
 class TestRay(Contract):
