@@ -172,6 +172,6 @@ def _plain(code: str) -> str:
 def _empty(dataset: str, counts: str = "") -> InputError:
     return InputError(
         f"There are no problems in the dataset {dataset}. Expected folders such as level1 with files such as "
-        f"19_ReLU.py, or a table with the code in {', '.join(_CODE_COLUMNS)} or the column that DATASET#COLUMN names."
-        + counts
+        f"19_ReLU.py, or a table with the code in {', '.join(_CODE_COLUMNS)} or the column that DATASET#COLUMN names. "
+        "For FlashInfer's or SOL-ExecBench's, select `definitions`." + counts
     )

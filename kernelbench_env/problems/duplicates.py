@@ -25,6 +25,7 @@ _NO_WORK = {
     *("tensor", "randn", "rand", "ones", "zeros", "empty", "full", "to", "float", "clone", "detach"),
     *("size", "dim", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"),
 }
+_MAKE_INPUTS = ("get_inputs", "get_init_inputs", "get_workloads")
 _ARITHMETIC = (ast.BinOp, ast.AugAssign)
 _NOT_ENTERED = {ast.Name, ast.Constant, ast.MatchSingleton, ast.Assert, ast.Raise, int, str, type(None)}
 
@@ -38,7 +39,7 @@ class Originals:
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(problems)
         self._by_source: dict[str, Problem | None] = {problem.source: problem for problem in self.problems}
-        self._by_operators = {_operators(parsed(problem.source)): problem for problem in self.problems}
+        self._by_operators = {_operators(parsed(problem.shown)): problem for problem in self.problems}
         self._having: defaultdict[tuple[str, int], list[Operators]] = defaultdict(list)
         for operators in self._by_operators:
             for operator in operators:
@@ -48,7 +49,7 @@ class Originals:
         """One that the problem is, or nearly duplicates."""
         if problem.source in self._by_source:
             return self._by_source[problem.source]
-        return self._nearest(_operators(parsed(problem.source)))
+        return self._nearest(_operators(parsed(problem.shown)))
 
     def compare_ahead(self, source: str, module: ast.Module) -> None:
         """Saves `of` from parsing a source that its caller has just parsed."""
@@ -71,7 +72,7 @@ def _operators(module: ast.Module) -> Operators:
     calls: list[ast.expr] = []
     found: list[str] = []
     # Arithmetic counts only where it may be on tensors. Elsewhere it is on sizes, which a copy may have changed.
-    scopes = [([each for each in module.body if not isinstance(each, ast.Assign)], False)]
+    scopes = [([each for each in _of_the_model(module) if not isinstance(each, ast.Assign)], False)]
     for statements, on_tensors in scopes:
         nodes: list[Any] = list(statements)
         for node in nodes:  # both lists grow as they are read, which is several times quicker than an ast.NodeVisitor
@@ -85,8 +86,7 @@ def _operators(module: ast.Module) -> Operators:
                 nodes.append(node.value)
             elif kind is ast.FunctionDef:
                 methods.add(node.name)
-                if node.name not in ("get_inputs", "get_init_inputs"):
-                    scopes.append((node.body, node.name != "__init__"))
+                scopes.append((node.body, node.name != "__init__"))
             elif kind is ast.alias:
                 imported[node.asname or node.name.partition(".")[0]] = node.name.rpartition(".")[2]
             else:
@@ -100,6 +100,18 @@ def _operators(module: ast.Module) -> Operators:
         if name and name not in _NO_WORK:
             found.append(_SYNONYMS.get(name, name))
     return frozenset((name, use) for name, count in Counter(found).items() for use in range(count))
+
+
+def _of_the_model(module: ast.Module) -> list[ast.stmt]:
+    """Without the functions that make inputs, and those that only they call."""
+    functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]
+    helpers = {each.name: each for each in functions if each.name not in _MAKE_INPUTS}
+    kept = [each for each in module.body if not isinstance(each, ast.FunctionDef)]
+    for statement in kept:  # which grows
+        if helpers:
+            names = (node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+            kept += [helpers.pop(name) for name in names if name in helpers]
+    return kept
 
 
 def _is_number(node: ast.AST) -> bool:

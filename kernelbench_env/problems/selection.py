@@ -11,10 +11,12 @@ from pathlib import Path
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems.dataset import DEFAULT_DATASET, Levels, OnParsed, read_corpus, read_levels
+from kernelbench_env.problems.definitions import definitions_at, read_definitions
 from kernelbench_env.problems.duplicates import Originals
-from kernelbench_env.problems.files import check_source, problems_at, starter_problems
+from kernelbench_env.problems.files import check_source, files_under, problems_at, starter_problems
 from kernelbench_env.problems.generator import generated_problems
 from kernelbench_env.problems.split import Split, kept_apart
+from kernelbench_env.resources import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +25,13 @@ DEFAULT_PROBLEMS = "1,2,3"
 _RANGE = r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?"
 _NUMBERED = re.compile(rf"([0-9]{{1,9}})(?:\s*/\s*{_RANGE})?")
 _STARTER = re.compile(r"starter(?:/(\w+))?", re.IGNORECASE)
-_GENERATED = re.compile(rf"generated/(cpu/)?{_RANGE}(?::{_RANGE})?", re.IGNORECASE)
+_GENERATED = re.compile(rf"generated/(llm/)?(cpu/)?{_RANGE}(?::{_RANGE})?", re.IGNORECASE)
 _ROWS = re.compile(r"all|row/[0-9a-f]+", re.IGNORECASE)
+_DEFINITIONS = re.compile(r"definitions(?:/([\w.-]+))?", re.IGNORECASE)
+_KINDS = (_NUMBERED, _STARTER, _GENERATED, _ROWS, _DEFINITIONS)
 _EXPECTED = (
     "Expected `starter`, `starter/NAME`, a selection such as `1,2` or `1/19,2/1-40`, `all`, `generated/0-999`, "
-    "or a file or folder."
+    "`generated/llm/0-999`, `definitions`, or a file or folder."
 )
 
 Found = dict[Problem, Path | None]
@@ -37,7 +41,7 @@ Found = dict[Problem, Path | None]
 def load_problems(problems: str, dataset: str = DEFAULT_DATASET) -> list[Problem]:
     """Every problem that a comma-separated list names, once each, in the list's order. `-TERM` leaves some out.
 
-    The dataset is read only if the list has a level, one of its ids or `all` in it.
+    The dataset is read only if the list has a level, one of its ids, `all` or `definitions` in it.
     """
     return _load(problems, dataset)
 
@@ -79,7 +83,7 @@ def _terms(problems: str) -> list[tuple[str, bool]]:
         raise InputError(f"No problems are selected. {_EXPECTED}")
     terms = [(part[1:].strip(), True) if part[0] == "-" and not _exists(part) else (part, False) for part in parts]
     for term, _ in terms:  # all of them first, so that a typo does not wait for a download
-        if not (any(kind.fullmatch(term) for kind in (_NUMBERED, _STARTER, _GENERATED, _ROWS)) or _exists(term)):
+        if not (any(kind.fullmatch(term) for kind in _KINDS) or _exists(term)):
             raise InputError(f"Cannot find the problems {term!r}: there is no such file or folder. {_EXPECTED}")
     return terms
 
@@ -91,10 +95,13 @@ def _resolve(term: str, dataset: str, levels: Callable[[], Levels], corpus: Call
         ids = _range(term, numbered[2], numbered[3]) if numbered[2] else None
         problems = _pick(levels(), int(numbered[1]), ids, term, dataset)
     elif _exists(term):
-        return dict(problems_at(Path(os.path.expanduser(term))))
+        return _at(Path(os.path.expanduser(term)))
+    elif defined := _DEFINITIONS.fullmatch(term):
+        return dict(read_definitions(dataset, defined[1]))
     elif generated := _GENERATED.fullmatch(term):
-        grades = _range(term, generated[4], generated[5]) if generated[4] else None
-        problems = generated_problems(_range(term, generated[2], generated[3]), not generated[1], grades)
+        grades = _range(term, generated[5], generated[6]) if generated[5] else None
+        numbers = _range(term, generated[3], generated[4])
+        problems = generated_problems(numbers, not generated[2], grades, llm=bool(generated[1]))
     elif term.lower() == "all":
         problems = list(corpus().values())
     elif term.lower() in corpus():
@@ -102,6 +109,15 @@ def _resolve(term: str, dataset: str, levels: Callable[[], Levels], corpus: Call
     else:
         raise InputError(f"The dataset {dataset} has no problem {term}.")
     return dict.fromkeys(problems)
+
+
+def _at(path: Path) -> Found:
+    if not (found := Found(definitions_at(path))):
+        return dict(problems_at(path))
+    for file in files_under(path, ".py"):
+        if "get_init_inputs" in read_text(file):  # the others are the definitions' references, solutions and tests
+            found |= problems_at(file)
+    return found
 
 
 def _range(term: str, first: str, last: str | None) -> range:

@@ -34,8 +34,13 @@ def rows_of(dataset: str, columns: Collection[str]) -> Iterable[Row]:
         return _folder_rows(path, columns)
     if os.path.isfile(path):
         return (_parquet_rows if path.suffix.lower() == ".parquet" else _json_rows)(path, columns)
-    if (hub := _HUB_NAME.fullmatch(dataset)) and path.suffix not in (".parquet", ".jsonl", ".json"):
-        return _hub_rows(hub[1], hub[2] or "", columns)
+    return _hub_rows(*hub_name(dataset), columns)
+
+
+def hub_name(dataset: str) -> tuple[str, str]:
+    """Of a dataset that is not a local path, with its revision, which may be empty."""
+    if (hub := _HUB_NAME.fullmatch(dataset)) and Path(dataset).suffix not in (".parquet", ".jsonl", ".json"):
+        return hub[1], hub[2] or ""
     raise InputError(f"The dataset {dataset!r} is not a file, a folder, or a Hub name such as OWNER/NAME.")
 
 
@@ -75,7 +80,7 @@ def _parquet_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield from _batch_rows(file.iter_batches(_BATCH_ROWS, columns=list(columns)), columns, str(path))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path} as parquet: {_summary(error)}") from error
+        raise InputError(f"Cannot read {path} as parquet: {summary(error)}") from error
 
 
 def _hub_rows(name: str, revision: str, columns: Collection[str]) -> Iterator[Row]:
@@ -89,7 +94,7 @@ def _hub_rows(name: str, revision: str, columns: Collection[str]) -> Iterator[Ro
         ) from error
     except Exception as error:  # each HTTP client that the Hub library has used raises its own
         raise HostError(
-            f"Cannot load {name} from the Hugging Face Hub, which may be unreachable: {_summary(error)}\n"
+            f"Cannot load {name} from the Hugging Face Hub, which may be unreachable: {summary(error)}\n"
             + _ALTERNATIVES
         ) from error
     outer = {part for column in columns for part in (column, column.partition(".")[0])}
@@ -126,5 +131,5 @@ def _import_datasets() -> Any:
     return datasets
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -122,7 +122,7 @@ class Prompts:
 
     def _task(self, problem: Problem) -> list[Message]:
         if self._upstream:
-            return [{"role": "user", "content": self._upstream.text(problem.source)}]
+            return [{"role": "user", "content": self._upstream.text(problem.shown)}]
         variables = self._variables | {"problem": problem, "sizes": free_sizes(problem.source) if self._varied else []}
         variables["has_workloads"] = has_workloads(problem.source)
         task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
@@ -142,7 +142,7 @@ class Prompts:
 
 def about(problem: Problem, messages: Sequence[Message], control_tokens: Sequence[str] = ()) -> list[Message]:
     """The messages, in which whatever came from the problem is only text."""
-    untrusted = "\n".join((problem.id, problem.name, problem.source))
+    untrusted = "\n".join((problem.id, problem.name, problem.shown))
     return [{**message, "content": as_text(message["content"], untrusted, control_tokens)} for message in messages]
 
 

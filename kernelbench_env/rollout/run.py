@@ -111,7 +111,7 @@ class Run:
             return
         rooms = []
         for pool in (self.train, self.held_out):
-            problems = sorted(pool.usable(), key=lambda problem: -len(problem.source))
+            problems = sorted(pool.usable(), key=lambda problem: -len(problem.shown))
             rooms += [room for problem in problems[:_MEASURED] if (room := self._room(pool, problem)) > 0]
             if problems[_MEASURED:] and self._room(pool, problems[-1]) <= 0:
                 pool.left_out |= {p.id: f"even the shortest problem's prompt fills {owner}" for p in pool.usable()}

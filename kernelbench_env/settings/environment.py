@@ -19,13 +19,13 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
 
     problems: str = Field(
         DEFAULT_PROBLEMS,
-        description="A list of levels and ids such as `1,2/1-40`, `all`, `starter`, `generated/0-9999`, files and "
-        "folders. A leading `-` excludes.",
+        description="A list of levels and ids such as `1,2/1-40`, `all`, `starter`, `generated/0-9999`, "
+        "`generated/llm/0-9999`, `definitions`, files and folders. A leading `-` excludes.",
     )
     dataset: str = Field(
         DEFAULT_DATASET,
-        description="Where levels, ids and `all` are read: a Hub dataset, a checkout, or parquet or JSONL files. "
-        "`NAME@REVISION` pins a Hub dataset, and `#COLUMN` at the end names the code's column.",
+        description="Where levels, ids, `all` and `definitions` are read: a Hub dataset, a checkout, or parquet or "
+        "JSONL files. `NAME@REVISION` pins a Hub dataset, and `#COLUMN` at the end names the code's column.",
     )
     eval_fraction: float = Field(0.1, ge=0, le=1, description="The share of the problems held out for evaluation.")
     eval_problems: str | None = Field(

@@ -2,27 +2,31 @@
 
 Runs record ids, so no change here may alter what an id gives: a test pins their digests. New kinds of problem need a
 new prefix. For the same reason the size is part of the id, and never read from the device. `generated/7` and
-`generated/cpu/7` have the same operators.
+`generated/cpu/7` have the same operators, as have `generated/llm/7` and `generated/llm/cpu/7`.
 """
 
 from collections.abc import Callable
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.problems.generator import blocks, steps
+from kernelbench_env.problems.generator import blocks, language_models, steps
 from kernelbench_env.problems.generator.draft import Draft
 
 MOST_AT_ONCE = 1_000_000
 
-_GPU, _CPU = "generated/", "generated/cpu/"
 # By the id's remainder, so that every range has the same mix. Single operators are few, so they come seldom.
 _LEVELS = (1, 2, 3, 4, 5, 4, 4, 2, 4, 5, 4, 3, 4, 5, 4, 4, 5, 4, 4, 5)
 
 
-def generated_problems(numbers: range, gpu: bool, levels: range | None = None) -> list[Problem]:
+def generated_problems(numbers: range, gpu: bool, levels: range | None = None, llm: bool = False) -> list[Problem]:
     if len(numbers) > MOST_AT_ONCE:
         raise InputError(f"A range of generated problems holds at most {MOST_AT_ONCE:,}, not {len(numbers):,}.")
-    problems = [_problem(number, gpu) for number in numbers if levels is None or _level(number) in levels]
+    prefix, problems = f"generated/{'llm/' * llm}{'cpu/' * (not gpu)}", []
+    for number in numbers:
+        level = language_models.level(number) if llm else _level(number)
+        if levels is None or level in levels:
+            text = language_models.written(number, gpu) if llm else _written(number, gpu)
+            problems.append(Problem(id=f"{prefix}{number}", name=text.name(), level=level, source=text.source()))
     if not problems:
         raise InputError(f"That range has no generated problem of that level. Levels run from 1 to {max(_LEVELS)}.")
     return problems
@@ -30,17 +34,18 @@ def generated_problems(numbers: range, gpu: bool, levels: range | None = None) -
 
 def sized_for(problem: Problem) -> str | None:
     """The kind of device, if it is a generated problem."""
-    return "cpu" if problem.id.startswith(_CPU) else "cuda" if problem.id.startswith(_GPU) else None
+    if not problem.id.startswith("generated/"):
+        return None
+    return "cpu" if "/cpu/" in problem.id else "cuda"
 
 
 def _level(number: int) -> int:
     return _LEVELS[number % len(_LEVELS)]
 
 
-def _problem(number: int, gpu: bool) -> Problem:
-    draft, level = Draft(number, gpu), _level(number)
-    _WRITERS[level](draft)
-    return Problem(id=f"{_GPU if gpu else _CPU}{number}", name=draft.name(), level=level, source=draft.source())
+def _written(number: int, gpu: bool) -> Draft:
+    _WRITERS[_level(number)](draft := Draft(number, gpu))
+    return draft
 
 
 def _elementwise(draft: Draft) -> None:

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from kernelbench_env.problems.writing import indented
+
 T = TypeVar("T")
 
 Span = tuple[int, int]
@@ -20,7 +22,7 @@ class _Budget(NamedTuple):
 # A few milliseconds on one core. On a GPU, one pass over 400 MB takes over 0.1 ms even at an H100's 3.35 TB/s.
 _CPU_BUDGET = _Budget(1 << 20, 5 * 10**8)
 _GPU_BUDGET = _Budget(128 << 20, 4 * 10**11)
-_ROUND = sorted(factor << shift for shift in range(24) for factor in (2, 3))
+ROUND = sorted(factor << shift for shift in range(24) for factor in (2, 3))
 _AWKWARD_PERCENT = 35
 
 
@@ -33,10 +35,24 @@ BATCH = Size("batch_size", 1)
 """Its value is settled last, to fill the budget. Until then every count is for one sample."""
 
 
-class Draft:
-    def __init__(self, seed: int, gpu: bool) -> None:
+class Dice:
+    def __init__(self, seed: int) -> None:
         # Only `random()` is promised to give the same numbers in every version of Python.
         self._random = random.Random(seed).random
+
+    def between(self, low: int, high: int) -> int:
+        return low + int(self._random() * (high - low + 1))
+
+    def choice(self, options: Sequence[T]) -> T:
+        return options[self.between(0, len(options) - 1)]
+
+    def chance(self, percent: int) -> bool:
+        return self.between(0, 99) < percent
+
+
+class Draft(Dice):
+    def __init__(self, seed: int, gpu: bool) -> None:
+        super().__init__(seed)
         self._gpu = gpu
         self.shape: list[Size] = []
         """Of `x` as it stands, without the batch."""
@@ -56,19 +72,10 @@ class Draft:
         self._lines: list[str] = []
         self._peak = self._flops = 1
 
-    def between(self, low: int, high: int) -> int:
-        return low + int(self._random() * (high - low + 1))
-
-    def choice(self, options: Sequence[T]) -> T:
-        return options[self.between(0, len(options) - 1)]
-
-    def chance(self, percent: int) -> bool:
-        return self.between(0, 99) < percent
-
     def size(self, name: str, cpu: Span, gpu: Span) -> Size:
         """It takes as many random numbers for either device, so that all later choices agree."""
         low, high = gpu if self._gpu else cpu
-        return self.constant(name, self._roughened(self.choice([size for size in _ROUND if low <= size <= high])))
+        return self.constant(name, self._roughened(self.choice([size for size in ROUND if low <= size <= high])))
 
     def constant(self, name: str, value: int) -> Size:
         self._sizes.append(size := Size(self.unique(name), value))
@@ -138,17 +145,17 @@ class Draft:
         body = [*docstring, ""]
         if self._layers:
             made = ["super().__init__()", *self._layers]
-            body += [f"def __init__({', '.join(['self', *arguments])}):", *_indented(made), ""]
+            body += [f"def __init__({', '.join(['self', *arguments])}):", *indented(made), ""]
         forward = [*self._lines[:-1], self._lines[-1].replace("x = ", "return ", 1)]
-        body += [f"def forward(self, {', '.join(self._inputs)}):", *_indented(forward)]
-        model = "\n".join(["class Model(nn.Module):", *_indented(body)])
+        body += [f"def forward(self, {', '.join(self._inputs)}):", *indented(forward)]
+        model = "\n".join(["class Model(nn.Module):", *indented(body)])
         used = [size for size in self._sizes if size in self._given or size in self._arguments]
         draws = [*(f"{name} = {draw}" for name, draw in self._inputs.items()), f"return [{', '.join(self._inputs)}]"]
         parts = (
             "import torch\nimport torch.nn as nn" + "\nimport torch.nn.functional as F" * ("F." in model),
             model,
             "\n".join(f"{name} = {value}" for name, value in (BATCH._replace(value=self._batch()), *used)),
-            "\n".join(["def get_inputs():", *_indented(draws)]),
+            "\n".join(["def get_inputs():", *indented(draws)]),
             f"def get_init_inputs():\n    return [{', '.join(arguments)}]",
         )
         return "\n\n\n".join(parts) + "\n"
@@ -165,7 +172,3 @@ class Draft:
         awkward, reach = self.chance(_AWKWARD_PERCENT), max(1, size // 10)
         nearby = size + self.between(-reach, reach)
         return nearby + (nearby % 4 == 0) if awkward else size
-
-
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" if line else "" for line in lines]
