@@ -6,9 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from kernelbench_env.problem import MOST_WORKLOADS
 from kernelbench_env.verdict import Sizes
-
-MOST_WORKLOADS = 1000
 
 
 class BadWorkloads(ValueError):
