@@ -25,6 +25,8 @@ class Largest(TorchDispatchMode):
     [
         ("generated/0-1999,generated/999999999", "132e6e94038bad4b"),
         ("generated/cpu/0-1999,generated/cpu/999999999", "aed1fd396a2d9bc3"),
+        ("generated/llm/0-1999", "0f967a4477d6579d"),
+        ("generated/llm/cpu/0-1999", "10d836c61fe5e20d"),
     ],
 )
 def test_an_id_always_means_the_same_problem(selection, digest):

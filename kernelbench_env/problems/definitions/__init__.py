@@ -91,6 +91,9 @@ def _problem(record: object, workloads: dict[str, Any], find: Finder) -> Problem
         checked(each.get("workload", each) if isinstance(each, dict) else each, Workload, where)
         for where, each in workloads.items()
     ]
+    # Or the input that was meant would be drawn at random.
+    if unknown := sorted({name for workload in listed for name in workload.inputs} - set(definition.inputs)):
+        raise NotAProblem(f"a workload gives an input {unknown[0]!r}, which it does not have")
     name = plain_name(definition.name)
     problem = Problem(id=PREFIX + name, name=name, source=source_of(definition, listed, find))
     parsed(problem.shown)

@@ -86,7 +86,7 @@ class Store:
 
     def _read(self, path: str) -> dict[str, dict]:
         relative = PurePosixPath(path)
-        if relative.is_absolute() or ".." in relative.parts or "\0" in path:
+        if relative.is_absolute() or ".." in relative.parts or not path.isprintable():
             raise NotAProblem(_LEAVES, f" ({path!r})")
         if (file := self._find(relative)) is None:
             raise NotAProblem("a tensor file is missing from its dataset", f" ({path!r})")
