@@ -44,9 +44,8 @@ def ways_to_grow(source: str) -> list[Literals]:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return []
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
-    drawing = [node for node in functions if node.name == "get_inputs"]
-    if not drawing or any(node.name == "get_workloads" for node in functions):  # workloads state their own sizes
+    drawing = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "get_inputs"]
+    if not drawing or has_workloads(source):  # which state their own sizes
         return []
     free, shared, own = free_sizes(source), _assigned(tree.body), _assigned(drawing[-1].body)
 

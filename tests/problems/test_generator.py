@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernelbench_env.problems import load_problem, load_problems
+from kernelbench_env.problems import load_apart, load_problem, load_problems
 from kernelbench_env.sizes import ways_to_grow
 
 
@@ -87,6 +87,11 @@ def test_a_language_models_problem_has_several_workloads_and_an_odd_one():
         sizes = [next(iter(each.values())) for each in loaded(problem)["get_workloads"]()]
         assert 4 <= len(sizes) <= 8 and sizes == sorted(set(sizes), reverse=True), problem.id
         assert any(size > 4 and size % 2 for size in sizes) and not ways_to_grow(problem.source), problem.id
+
+
+def test_a_language_models_problem_duplicates_its_like_at_other_sizes_and_no_other():
+    kept = load_apart("generated/llm/0-9", "", load_problems("generated/llm/cpu/0-4")).train
+    assert kept == load_problems("generated/llm/5-9")
 
 
 def test_a_language_models_problems_run_forward_and_backward(one_thread):
