@@ -20,6 +20,7 @@ the host's tools for the cause of a fault or of its speed. `debug` adds expected
 Sizes = dict[str, Any]
 """A workload: new values for some of a problem's top-level names."""
 UNTIMED: tuple[Depth, ...] = ("compile", "test")
+DEEP: tuple[Depth, ...] = ("profile", "debug")
 
 MAX_FEEDBACK_CHARS = 2000
 

@@ -15,7 +15,9 @@ torch::Tensor forward(torch::Tensor x) {
   float* y = out.data_ptr<float>();
   const int64_t n = x.numel();
   float unused = 0;
-  for (int64_t i = n; i--;) *y++ = *in++ * 0.0100004f;
+  float slight = 0;
+  float shift = 0;
+  for (int64_t i = n; i--;) *y++ = *in++ * (2 + slight / 100000) + shift;
   return out;
 }
 """
@@ -23,13 +25,13 @@ extension = load_inline("scaled", source, functions=["forward"])
 
 class ModelNew(Model):
     def forward(self, x):
-        return extension.forward(x) * 1.00999
+        return extension.forward(x)
 '''
 
 
 def test_mutants_are_sorted_into_caught_missed_and_idle(tmp_path, cache_dir):
     (tmp_path / "level1").mkdir()
-    (tmp_path / "level1/1_Scale.py").write_text(make_problem("return x * 0.0100004 * 1.00999").source)
+    (tmp_path / "level1/1_Scale.py").write_text(make_problem("return x * 2").source)
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels/level_1_problem_1_kernel.py").write_text(KERNEL)
     command = [sys.executable, "-m", "scripts.benchmark", "mutants", tmp_path / "kernels", "--dataset", tmp_path]

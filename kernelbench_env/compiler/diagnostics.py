@@ -60,17 +60,22 @@ def names_an_error(output: str) -> bool:
 
 def render(errors: Sequence[Diagnostic], files: Mapping[str, str], source: str) -> str:
     """The message for the model. `source` is the Python file that held the text of `files`."""
-    python_lines = [_squeezed(line) for line in source.split("\n")]
     parts = []
     for error in errors:
         lines = files.get(error.file, "").split("\n")
         if not error.file or not 0 < error.line <= len(lines):
             parts.append(error.text)
             continue
-        number = _find([_squeezed(line) for line in lines], error.line - 1, python_lines)
+        number = line_in(source, files[error.file], error.line)
         place = f"line {number}" if number else f"{error.file}:{error.line}"
         parts.append(f"{place}: error: {error.text}\n    {lines[error.line - 1].strip()[:160]}".rstrip())
     return "\n".join(parts)
+
+
+def line_in(source: str, text: str, line: int) -> int | None:
+    """The line of the Python file `source` that holds this line of `text`."""
+    lines, python_lines = ([_squeezed(each) for each in whole.split("\n")] for whole in (text, source))
+    return _find(lines, line - 1, python_lines) if 0 < line <= len(lines) else None
 
 
 def _own_place(match: re.Match[str], files: Mapping[str, str]) -> tuple[str, int] | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelbench_env.compiler.cpp_text import NotUnderstood
+from kernelbench_env.compiler.request import BuildRequest
 
 # g++ promises nothing about a header that was precompiled with other code-generation flags, so each set gets its own.
 _CODEGEN = re.compile(
@@ -27,7 +28,8 @@ _DEVICE_WITH_VALUE = re.compile(
     r"--?(?:arch|gpu-architecture|code|gencode|generate-code|Xptxas|ptxas-options|maxrregcount|fmad|ftz|prec-div"
     r"|prec-sqrt|threads|t|split-compile|diag-suppress)"
 )
-_LINK = re.compile(rf"{_LIBRARY}|-Wl,-rpath[,=]/[\w./+-]+|-fopenmp|-pthread|-O[0-3]")
+LINK_MAP = "link.map"
+_LINK = re.compile(rf"{_LIBRARY}|-Wl,-Map={LINK_MAP}|-Wl,-rpath[,=]/[\w./+-]+|-fopenmp|-pthread|-O[0-3]")
 _STANDARD = re.compile(r"(-std[=\s](?:c|gnu)\+\+)([0-8]\d)\b")
 
 
@@ -43,6 +45,16 @@ def with_usable_standard(flags: Sequence[str], stock: Sequence[str]) -> tuple[st
     return tuple(
         _STANDARD.sub(lambda match: match[1] + max(match[2], oldest), "\n".join(flags)).split("\n")[: len(flags)]
     )
+
+
+def handicap(request: BuildRequest) -> str:
+    """A sentence for the model, if its flags leave its kernels unoptimised."""
+    if request.with_cuda:
+        debugs = re.search(r"(?<!\S)(-G|--device-debug)(?!\S)", " ".join(request.cuda_cflags))
+        return "It was built with `-G`, which switches off the optimisation of kernels." if debugs else ""
+    levels = re.findall(r"(?<!\S)-O(\S*)", " ".join(request.cflags))
+    optimises = levels[-1:] not in ([], ["0"]) or re.search(r"GCC\s+optimize", "".join(request.files().values()))
+    return "" if optimises else 'It was built without optimisation: pass `extra_cflags=["-O3"]`.'
 
 
 def include_flags(folders: Sequence[str]) -> tuple[str, ...]:

@@ -4,9 +4,11 @@ import hashlib
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from kernelbench_env import confinement
 from kernelbench_env.compiler import diagnostics, flags
 from kernelbench_env.compiler.cache import BuildCache, Entry, digest_of, made_once
 from kernelbench_env.compiler.cpp_text import NotUnderstood
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 MAX_LIBRARY_BYTES = 256 << 20
 TRIES = 3
+MAX_MAP_BYTES = 64 << 20
+_TOOLCHAINS_ARCHIVES = re.compile(r"lib(gcc\w*|\w+_nonshared|stdc\+\+\w*|mvec|cudart_static|cudadevrt)\.a")
 # A change to how this package builds or blames must not be answered from the cache.
 _VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
@@ -45,7 +49,8 @@ class Pipeline:
         """Models write -std=c++17 from habit, and whether that compiles should not depend on torch's version."""
         stock = self.toolchain.cpp.cflags
         cflags, cuda_cflags = (flags.with_usable_standard(own, stock) for own in (request.cflags, request.cuda_cflags))
-        return request.model_copy(update={"cflags": cflags, "cuda_cflags": cuda_cflags})
+        ldflags = (*request.ldflags, f"-Wl,-Map={flags.LINK_MAP}") if request.ldflags else ()
+        return request.model_copy(update={"cflags": cflags, "cuda_cflags": cuda_cflags, "ldflags": ldflags})
 
     def key(self, request: BuildRequest) -> str:
         toolchain = self.toolchain.key if request.with_cuda else self.toolchain.host_key
@@ -111,7 +116,7 @@ class Pipeline:
             imports = None
             if not errors and shop.copy_out(library, copy, MAX_LIBRARY_BYTES):
                 imports = undefined_symbols(shop, library, "--dynamic")
-            errors = errors or _unusable(request, imports)
+            errors = errors or _static_libraries(shop, request) or _unusable(request, imports)
             if errors:
                 self.toolchain.check_present()
                 shop.check_folder()
@@ -119,6 +124,21 @@ class Pipeline:
             entry = Entry(errors=errors, fast=fast, imports=frozenset(imports or ()), digest=digest)
             self.cache.put(self.key(request), entry, None if errors else copy)
         return entry
+
+
+def _static_libraries(shop: Workshop, request: BuildRequest) -> tuple[Diagnostic, ...]:
+    """A vendor's code inside the extension could not be told from the submission's own."""
+    if not request.ldflags:
+        return ()
+    try:
+        linked = confinement.read_file(shop.folder, flags.LINK_MAP, MAX_MAP_BYTES).decode(errors="replace")
+    except OSError:
+        return (Diagnostic(text="error: these linker flags hide what was linked"),)
+    archives = sorted({Path(path).name for path in re.findall(r"^(\S+\.a)\(", linked, re.MULTILINE)})
+    foreign = [name for name in archives if not _TOOLCHAINS_ARCHIVES.fullmatch(name)][: diagnostics.MAX_ERRORS]
+    return tuple(
+        Diagnostic(text=f"error: {name} may not be linked statically. Use the shared one.") for name in foreign
+    )
 
 
 def _unusable(request: BuildRequest, imports: list[str] | None) -> tuple[Diagnostic, ...]:

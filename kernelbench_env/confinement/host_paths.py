@@ -18,7 +18,7 @@ _SYSTEM = (
     "/bin /sbin /lib* /nix/store /opt/rh /usr/bin /usr/sbin /usr/lib* /usr/include /usr/share /usr/*-linux-gnu "
     "/usr/local/bin /usr/local/sbin /usr/local/lib* /usr/local/include /usr/local/cuda* /usr/local/nvidia "
     "/etc/alternatives /etc/ld.so.* /etc/passwd /etc/group /etc/nsswitch.conf /etc/localtime /etc/os-release "
-    "/etc/mime.types /etc/python3* /etc/nvidia"
+    "/opt/nvidia/nsight-compute /etc/mime.types /etc/python3* /etc/nvidia"
 )
 _PREFIX_PARTS = ("bin", "lib", "lib64", "libexec", "include", "nvvm", "targets", "pyvenv.cfg")
 SEARCH_VARIABLES = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")

@@ -4,13 +4,12 @@ import contextlib
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import pynvml
 
 from kernelbench_env.compiler.workshop import FAST_BYTES
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine.host import memory_bytes
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.judge.jobs import Assignment
 from kernelbench_env.languages import needed_device
@@ -96,13 +95,6 @@ def build_workers(settings: ScoringSettings, gpus: int) -> int:
     """Builds at a time on this host, by default on the cores that the GPUs' judges leave, as far as memory allows."""
     cores = len(os.sched_getaffinity(0)) - CORES_PER_JUDGE * gpus
     return settings.build_workers or max(1, min(cores, memory_bytes() // FAST_BYTES))
-
-
-def memory_bytes() -> int:
-    total: int = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):  # outside a container, or in one without a limit
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
 
 
 def assignments(settings: ScoringSettings, gpus: list[Gpu], first_core: int | None = None) -> dict[str, Assignment]:

@@ -20,7 +20,7 @@ import psutil
 from kernelbench_env import confinement
 from kernelbench_env.confinement.lifetime import ending_with_us
 from kernelbench_env.engine import judge_process
-from kernelbench_env.engine.devices import memory_bytes
+from kernelbench_env.engine.host import memory_bytes
 from kernelbench_env.engine.models import models_folder, offline_variables
 from kernelbench_env.harness.messages import HEADER, NeedsBuild
 from kernelbench_env.judge.jobs import (

@@ -15,9 +15,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kernelbench_env.engine import host
 from kernelbench_env.engine.judge_link import JudgeLink
 from kernelbench_env.errors import HostError
 from kernelbench_env.judge.jobs import MOST_SIBLINGS, Again, Assignment, Cancel, Fault, Job, JobOutcome, Stage
+from kernelbench_env.tasks import run_all
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
@@ -185,6 +187,7 @@ class JudgePool:
             outcomes = [Again("its judge was lost in a batch") if in_company else first] * len(batch)
         else:
             del self._strikes[digest]
+        outcomes = await run_all(map(_unless_the_hosts, outcomes))
         return [JobResult(outcome, link.stage, healthy, 0.0) for outcome in outcomes]
 
     async def _ask(self, label: str, batch: list[QueuedJob]) -> tuple[JudgeLink, list[JobOutcome]]:
@@ -251,6 +254,14 @@ class JudgePool:
             for queued in jobs:
                 _settle(queued, HostError(reason))
         self._waiting.clear()
+
+
+async def _unless_the_hosts(outcome: JobOutcome) -> JobOutcome:
+    killed = isinstance(outcome, Fault) and outcome.if_repeated is not None
+    failed = isinstance(outcome, Verdict) and outcome.status in (Status.COMPILE_ERROR, Status.RUNTIME_ERROR)
+    if (killed or failed) and (shortage := await host.shortage(killed)):
+        return Fault(shortage, shortage=True)
+    return outcome
 
 
 def _go_together(*jobs: Job) -> bool:

@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kernelbench_env.compiler.builder import Builder, BuildFailure
+from kernelbench_env.compiler.flags import handicap
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.engine import host
+from kernelbench_env.errors import HostError
 from kernelbench_env.harness.messages import DryRun, Extension, Interrupted, Load, NeedsBuild, Scout, Target
 from kernelbench_env.judge.runners import BuildWanted, Disturbed, Rejected, RunnerProcess
 from kernelbench_env.problem import Problem
-from kernelbench_env.verdict import Depth, Status
+from kernelbench_env.verdict import DEEP, Depth, Status
 
 MAX_EXTENSIONS = 16
 IMPORT_SECONDS, DRY_RUN_SECONDS, PACKING_SECONDS = 20.0, 5.0, 5.0
@@ -57,16 +60,21 @@ class Preparer:
             raise Rejected(Status.COMPILE_ERROR, f"It builds more than {MAX_EXTENSIONS} extensions.")
         limit = self._settings.build_timeout
         left = max(limit - submission.seconds["build"], 0.001)
-        built = await self._builder.build(need.request, timeout=left, source=submission.code)
+        request, files = need.request, dict[str, str]()
+        if submission.depth in DEEP and request.with_cuda:  # so that the sanitizer can name lines
+            request, files = (
+                request.model_copy(update={"cuda_cflags": (*request.cuda_cflags, "-lineinfo")}),
+                request.files(),
+            )
+        built = await self._builder.build(request, timeout=left, source=submission.code)
         submission.seconds["build"] += built.seconds
         if isinstance(built, BuildFailure):
             if built.timed_out:
                 raise Rejected(Status.TIMEOUT, f"The build took more than {limit:g} s.")
             raise Rejected(Status.COMPILE_ERROR, built.message)
         position = need.position if on_device else None
-        submission.extensions.append(
-            Extension(need.request.key, str(built.path), built.module_name, built.imports, position, built.digest)
-        )
+        found = str(built.path), built.module_name, built.imports, position, built.digest
+        submission.extensions.append(Extension(need.request.key, *found, handicap(request), tuple(files.items())))
 
     async def _scout(self, submission: Submission) -> NeedsBuild | None:
         async with self._scouts:
@@ -76,7 +84,12 @@ class Preparer:
             with cancel:  # closing it stops the thread
                 scouting = thread.submit(self._import_once, submission, self._server(), interrupt)
                 thread.shutdown(wait=False)
-                need = await asyncio.wrap_future(scouting)
+                try:
+                    need = await asyncio.wrap_future(scouting)
+                except Rejected:
+                    if shortage := await host.shortage():
+                        raise HostError(shortage) from None
+                    raise
         # Sources that change at each import are left to the device, which takes its builds by position.
         return None if need is not None and need.position < len(submission.extensions) else need
 

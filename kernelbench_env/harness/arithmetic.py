@@ -29,7 +29,7 @@ class Operator(NamedTuple):
     name: str
     overload: str
     builtin: bool
-    transposed: bool  # its seventh argument, which means that only to `convolution`
+    transposed: bool  # its first boolean argument, which means that only to `convolution` and its backward
     scaled: bool  # its last numeric argument is not 1
     element_bytes: int  # of its first floating-point input
     nanoseconds: int
@@ -152,6 +152,11 @@ def _multiply_adds(name: str, op: Operator, written: int) -> int:
         return 0
     if name in MATRIX_PRODUCTS:
         return written * shapes[1 if "add" in name else 0][-1]
+    if name == "convolution_backward":  # of the output's gradient, the input and the weight
+        positions = math.prod(shapes[1 if op.transposed else 0])
+        return positions * math.prod(shapes[2][1:]) * sum(len(each.shape) > 1 for each in op.outputs)
+    if name.startswith("scaled_dot_product") and name.endswith("backward"):
+        return 2 * math.prod(shapes[1][:-1]) * shapes[2][-2] * (shapes[1][-1] + shapes[3][-1])
     if "conv" in name and "convert" not in name:
         transposed = op.transposed if name.startswith("convolution") else "transpose" in name
         positions = math.prod(shapes[0]) if transposed else written

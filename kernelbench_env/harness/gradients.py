@@ -47,3 +47,13 @@ def require_gradients(inputs: Any) -> None:
     if not any(each.requires_grad for each in tensors_in(inputs)):
         for each in tensors_in(inputs):
             each.requires_grad_(each.is_floating_point() and each.itemsize > 1)
+
+
+def call_with_any_upstream(model: Any, inputs: Sequence[Any], gradients: bool) -> None:
+    """Only to have its kernels launched."""
+    if gradients:
+        require_gradients(inputs)
+    with torch.set_grad_enabled(gradients):
+        outputs = [each for each in tensors_in(model(*inputs)) if gradients and each.requires_grad]
+    if outputs:
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))

@@ -26,6 +26,7 @@ struct ApiCall {
 enum { kDriverApi = 1, kRuntimeApi = 2, kMemcpy = 1, kMemset = 2, kSerialKernel = 3, kConcurrentKernel = 10 };
 // Offsets in CUPTI's activity records, which have only grown at their ends since CUDA 9.
 enum { kStartAt = 16, kEndAt = 24, kCopyCorrelationAt = 44, kKernelCorrelationAt = 92, kKernelNameAt = 104 };
+enum { kRegistersAt = 6, kGridAt = 52, kBlockAt = 64, kSharedAt = 76, kLocalAt = 84 };
 // A vendor's kernel under a torch operator is kTorch.
 enum Owner { kUnknown, kOwn, kTorch, kVendor };
 
@@ -39,6 +40,7 @@ struct Ran {
   std::string kernel;
   uint64_t start, end;
   uint32_t correlation;
+  std::string shape = "";  // further columns of a kernel's line
 };
 
 void *cupti = nullptr, *subscriber = nullptr;
@@ -124,6 +126,16 @@ T field(const uint8_t* record, int offset) {
   return *reinterpret_cast<const T*>(record + offset);
 }
 
+// Its blocks, a block's threads and shared memory, and a thread's registers and local memory.
+std::string shape_of(const uint8_t* record) {
+  auto at = [&](int offset, int n = 0) -> uint64_t { return field<uint32_t>(record, offset + 4 * n); };
+  std::string shape;
+  for (uint64_t value : {at(kGridAt) * at(kGridAt, 1) * at(kGridAt, 2), at(kBlockAt) * at(kBlockAt, 1) * at(kBlockAt, 2),
+                         at(kSharedAt) + at(kSharedAt, 1), uint64_t{field<uint16_t>(record, kRegistersAt)}, at(kLocalAt)})
+    shape += "," + std::to_string(value);
+  return shape;
+}
+
 void give_buffer(uint8_t** buffer, size_t* size, size_t* most_records) {
   *buffer = static_cast<uint8_t*>(malloc(*size = 1 << 20));
   *most_records = 0;
@@ -137,7 +149,8 @@ void take_buffer(void*, uint32_t, uint8_t* buffer, size_t, size_t used) {
     const char* name = kernel ? field<const char*>(record, kKernelNameAt) : nullptr;
     std::lock_guard lock(launch_mutex);
     ran.push_back({name ? name : "", field<uint64_t>(record, kStartAt), field<uint64_t>(record, kEndAt),
-                   field<uint32_t>(record, kernel ? kKernelCorrelationAt : kCopyCorrelationAt)});
+                   field<uint32_t>(record, kernel ? kKernelCorrelationAt : kCopyCorrelationAt),
+                   kernel ? shape_of(record) : ""});
   }
   free(buffer);
 }
@@ -179,6 +192,16 @@ void launches_disown(const char* kernel) {
   library_kernels.insert(kernel);
 }
 
+// The names of the submission's own kernels that the driver has seen, one to a line. Valid until the next call.
+const char* launches_own() {
+  static std::string names;
+  std::lock_guard lock(launch_mutex);
+  names.clear();
+  for (const auto& [kernel, owner] : kernel_owners)
+    if (owner == kOwn) names += short_name(kernel) + "\n";
+  return names.c_str();
+}
+
 int launches_listen(int on) {
   int status = cupti_call("cuptiEnableDomain", on, subscriber, int{kDriverApi});
   return status ? status : cupti_call("cuptiEnableDomain", on, subscriber, int{kRuntimeApi});
@@ -210,7 +233,7 @@ const char* launches_collect() {
     if (graph) owner = each.kernel.empty() ? kTorch : kernel_owners[each.kernel];
     timeline += "[\"" + short_name(each.kernel) + "\"," + std::to_string(each.start) + "," + std::to_string(each.end) +
                 "," + std::to_string(owner) + "," + std::to_string(op) + "," +
-                std::to_string(graph ? each.correlation : 0) + "]\n";
+                std::to_string(graph ? each.correlation : 0) + each.shape + "]\n";
   }
   launches.clear();
   ran.clear();

@@ -21,6 +21,7 @@ MAX_REPLY_BYTES = 4 << 20
 MAX_OUTPUTS = 256
 MAX_FORM_CHARS = 1 << 14
 MAX_STEPS = 2048
+MAX_EXAMINED_CHARS = 1 << 16
 WARM_UP_CALLS = 2  # of each workload, before any call is timed
 COMPILED_ARCHIVE = "compiled.zip"
 PROBE_SOURCE = "".join(Path(__file__).with_name(name).read_text() for name in ("probe.cpp", "launches.cpp"))
@@ -53,6 +54,8 @@ class Extension:
     # Set when a runner on the device asked for it, as its n-th build: a name made from the clock changes the key.
     position: int | None = None
     digest: str = ""  # of the library as it was built
+    handicap: str = ""  # a sentence, if its flags make it slow
+    files: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # its sources, if a tool is to name their lines
     library: bytes = field(default=b"", repr=False)  # for a judge, which cannot read the path
 
 
@@ -85,7 +88,7 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class Start:
-    """The probe's descriptor comes with the order."""
+    """Two descriptors come with the order: the probe's, and one to print to."""
 
     device: Literal["cuda", "cpu"]
     protocol: Protocol
@@ -165,6 +168,18 @@ class Weigh:
 
 
 @dataclass(frozen=True)
+class Examine:
+    """Call one model at one workload, in a new process under a tool."""
+
+    load: Load
+    sizes: Sizes
+    protocol: Protocol
+    precision: Precision
+    command: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Quiet:
     """The answer to a note of `tuning`, for which the runner waits."""
 
@@ -211,6 +226,18 @@ class Step(Record):
         return kind, max(1, getattr(self, kind))
 
 
+class OwnKernel(Record):
+    """One launch of a kernel of the submission's, by the driver's record."""
+
+    name: str = Field(max_length=80)
+    ms: Milliseconds
+    blocks: Count
+    threads: int = Field(ge=1, le=1 << 16, description="Of a block, as is its shared memory.")
+    shared_bytes: Count
+    registers: Count = Field(description="Of a thread, as is its local memory.")
+    local_bytes: Count
+
+
 class Profile(Record):
     """Where one call's time on the device went."""
 
@@ -223,6 +250,7 @@ class Profile(Record):
     kernels: Count = Field(0, description="Launches on a GPU, whoever's they are.")
     has_graphs: bool = Field(False, description="A CUDA graph was replayed, whoever's kernels it holds.")
     hotspots: tuple[Hotspot, ...] = Field((), max_length=8)
+    costliest: OwnKernel | None = None
 
     @property
     def total_ms(self) -> float:
@@ -256,6 +284,12 @@ class Weighed(Record):
     loadable: bool = Field(description="`load_state_dict` would change something.")
 
 
+class Examined(Record):
+    type: Literal["examined"] = "examined"
+    output: str = Field("", max_length=MAX_EXAMINED_CHARS)
+    trouble: str = Field("", max_length=200, description="Why the tool did not see the call through.")
+
+
 class NeedsBuild(Record):
     type: Literal["build"] = "build"
     request: BuildRequest
@@ -271,8 +305,8 @@ class Failed(Record):
     short_of_memory: bool = False
 
 
-Order = Start | Attach | Place | Load | Scout | DryRun | Call | Weigh | Quiet
-Reply = Ready | Note | Called | Weighed | NeedsBuild | Failed
+Order = Start | Attach | Place | Load | Scout | DryRun | Call | Weigh | Examine | Quiet
+Reply = Ready | Note | Called | Weighed | Examined | NeedsBuild | Failed
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])
 
 

@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cctype>
 #include <chrono>
@@ -162,7 +163,8 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   for (const auto& input : inputs)
     if (!op->element_bytes && input.isTensor() && input.toTensor().defined() && input.toTensor().is_floating_point())
       op->element_bytes = input.toTensor().element_size();
-  op->transposed = inputs.size() > 6 && inputs[6].isBool() && inputs[6].toBool();
+  auto flag = std::find_if(inputs.begin(), inputs.end(), [](const auto& input) { return input.isBool(); });
+  op->transposed = flag != inputs.end() && flag->toBool();
   for (const auto& input : inputs)
     if (input.isDouble() || input.isInt()) op->scaled = (input.isInt() ? input.toInt() : input.toDouble()) != 1;
   depth += op->builtin;

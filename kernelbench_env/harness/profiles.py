@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from kernelbench_env.harness.arithmetic import FREE, Cost, Operator, is_plain, own_cost
-from kernelbench_env.harness.messages import MAX_STEPS, Profile, Step
+from kernelbench_env.harness.messages import MAX_STEPS, OwnKernel, Profile, Step
 from kernelbench_env.verdict import Hotspot
 
 HOTSPOTS = 3
@@ -35,6 +35,11 @@ class Launch(NamedTuple):
     owner: int
     operator: int  # the id of the innermost operator that launched it, or 0
     graph: int  # names the replay that it was part of, or 0
+    blocks: int = 0
+    threads: int = 0
+    shared_bytes: int = 0
+    registers: int = 0
+    local_bytes: int = 0
 
 
 @dataclass
@@ -71,7 +76,16 @@ def gpu_profile(operators: Sequence[Operator], launches: Sequence[Launch], follo
         kernels=sum(bool(launch.name) for launch in launches),
         has_graphs=any(launch.graph for launch in launches),
         hotspots=_hotspots(steps, {name: _busy_ms(own) for name, own in by_name.items()} | others),
+        costliest=_costliest(by_name.values()),
     )
+
+
+def _costliest(by_name: Iterable[Sequence[Launch]]) -> OwnKernel | None:
+    """The longest launch of the kernel that took longest."""
+    if not (launches := max((each for each in by_name if each[0].threads), key=_busy_ms, default=None)):
+        return None
+    longest = max(launches, key=lambda launch: launch.end_ns - launch.start_ns)
+    return OwnKernel(**longest._asdict(), ms=_busy_ms([longest]))
 
 
 def cpu_profile(operators: Sequence[Operator], ms: float, kernel_ms: Mapping[str, float]) -> Profile:

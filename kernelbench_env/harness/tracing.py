@@ -55,7 +55,8 @@ class Tracer:
     def __init__(self, probe: str, device: Device) -> None:
         self._device = device
         self._probe = ctypes.CDLL(probe)
-        self._probe.probe_drain.restype = self._probe.launches_collect.restype = ctypes.c_char_p
+        for function in (self._probe.probe_drain, self._probe.launches_collect, self._probe.launches_own):
+            function.restype = ctypes.c_char_p
         self._synchronize = ctypes.c_void_p(driver.address_of("cuCtxSynchronize") if device.is_gpu else None)
         self._mode = Mode.OFF
         self._operators: list[Operator] = []
@@ -131,6 +132,10 @@ class Tracer:
     def announce_launch(self, descriptor: int, message: bytes) -> None:
         """Writes the message when the driver first sees a kernel that is not torch's."""
         self._probe.launches_announce(descriptor, message, len(message))
+
+    def own_kernels(self) -> list[str]:
+        """Those that have been launched on a GPU."""
+        return sorted(set(self._probe.launches_own().decode().split()))
 
     def disown(self, kernel: str) -> None:
         self._probe.launches_disown(kernel.encode())

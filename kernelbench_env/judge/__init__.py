@@ -2,7 +2,8 @@
 
 The problem and its inputs   reference, inputs, ranges, probes, bench, suite, audit
 The plan                     plan
-The runners                  runners, spares, memory, seats, sibling, collect
+The runners                  runners, printed, spares, memory, seats, sibling, collect
 Checking                     checker, compare, fused, diagnosis, own_work
 Deciding                     own_speed, decide
+Explaining                   advice, examination
 """

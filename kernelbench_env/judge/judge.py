@@ -11,6 +11,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -20,11 +21,13 @@ from kernelbench_env.errors import HostError
 from kernelbench_env.hardware import describe_device
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.gauges import Ceilings, Lookout
-from kernelbench_env.harness.messages import Start
+from kernelbench_env.harness.messages import Examine, Start
 from kernelbench_env.harness.residue import CleanState
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import audit, decide, fused
+from kernelbench_env.judge.advice import Chip, Limits, advice
 from kernelbench_env.judge.collect import Batch
+from kernelbench_env.judge.examination import NOT_ON_A_CPU, Examiner
 from kernelbench_env.judge.jobs import Again, Assignment, Fault, Job, JobOutcome, Stage
 from kernelbench_env.judge.memory import Memory
 from kernelbench_env.judge.plan import Offer, make_plan
@@ -35,7 +38,7 @@ from kernelbench_env.judge.sibling import Sibling
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.suite import Suite
 from kernelbench_env.languages import language_for
-from kernelbench_env.verdict import UNTIMED, Audit, Status, Verdict, shown
+from kernelbench_env.verdict import DEEP, UNTIMED, Audit, Status, Verdict, shown
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +73,11 @@ class Judge:
         self._tracer = Tracer(probe, self.device)
         self.device.warm_libraries()
         self._spares.retire(self._spares.take())  # shows that runners start, and how they are confined
+        self._chip: Chip | None = None
         if self.device.is_gpu:
+            card = torch.cuda.get_device_properties(0)
+            holds = card.max_threads_per_multi_processor, card.regs_per_multiprocessor
+            self._chip = Chip(card.multi_processor_count, *holds, card.shared_memory_per_multiprocessor)
             fused.module()  # now, or a failure would be blamed on the first problem
             self._seats.try_ipc()
         with self._spares.quiet():
@@ -112,7 +119,10 @@ class Judge:
                     return [Verdict(status=Status.RUNTIME_ERROR, feedback=feedback)]
                 if shortage:
                     raise shortage
-        return [self._outcome(sibling, batch, suite) for sibling in batch.siblings]
+        outcomes = [self._outcome(sibling, batch, suite) for sibling in batch.siblings]
+        if jobs[0].depth in DEEP and isinstance(verdict := outcomes[0], Verdict):  # which comes alone
+            return [verdict.model_copy(update={"findings": self._findings(verdict, batch.siblings[0], suite)})]
+        return outcomes
 
     def audit(self, job: Job) -> Audit:
         found: dict[str, Any] = {"device": self.info.name, "precision": self._settings.precision}
@@ -181,7 +191,8 @@ class Judge:
             return Again("other work shared the device" if crowded else "the clocks disagreed")
         if not crowded:  # a runner can make the clocks disagree, so the judge's then counts
             self._crowded_since = math.inf
-            return decide.decide(evidence, **named, **found)
+            verdict = decide.decide(evidence, **named, **found)
+            return verdict.model_copy(update={"feedback": verdict.feedback + self._advice(verdict, sibling, suite)})
         # A frozen runner can have left work on a GPU, though not on a CPU. Such work has ended with it.
         if self.device.is_gpu and all(self._is_left_alone(0.0) for _ in range(LULLS)):
             feedback = "It left work running on the device between its calls."
@@ -189,6 +200,24 @@ class Judge:
         feedback = "Another process kept using the scoring device, so no time could be trusted."
         logger.warning("A submission to %s is unscored. %s", sibling.job.problem.id, feedback)
         return Verdict(status=Status.UNSCORED, feedback=feedback, stage_seconds=found["stage_seconds"])
+
+    def _advice(self, verdict: Verdict, sibling: Sibling, suite: Suite) -> str:
+        """For its largest timed workload."""
+        bench, kernel_ms = suite.timed[-1], (verdict.workloads[-1] if verdict.workloads else verdict).kernel_ms or 0.0
+        limits = Limits(self._ceilings.limit_ms(bench.moved_bytes), bench.limit_ms(self._ceilings))
+        profiles = [each.submission for each in sibling.tallies[bench].comparisons.values()]
+        steadiest = min(profiles, key=lambda profile: profile.total_ms, default=None)
+        return advice(kernel_ms, steadiest, limits, self._chip, sibling.job.extensions)
+
+    def _findings(self, verdict: Verdict, sibling: Sibling, suite: Suite) -> str:
+        if not self.device.is_gpu:
+            return NOT_ON_A_CPU
+        reference = (sibling.bench if sibling.failure else suite.timed[-1]).reference
+        load = replace(sibling.load, blueprints=(sibling.load.blueprints[suite.builds.index(reference.build)],))
+        order = Examine(load, reference.sizes, self._settings.protocol, self._settings.precision)
+        self._spares.await_ends()
+        self._memory.give_back()
+        return Examiner(self._spares, sibling.job, order).findings(verdict)
 
     def _is_left_alone(self, seconds: float) -> bool:
         """Waits that long for other work to end, unless it has outlasted such a wait before."""

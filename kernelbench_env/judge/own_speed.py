@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernelbench_env.harness.messages import Profile, Step
+from kernelbench_env.harness.vendors import does_vendors_work
 from kernelbench_env.judge.decide import SHORTEST_MS, WHOLE_SHARE
 from kernelbench_env.judge.jobs import Job
 from kernelbench_env.verdict import Attribution, Hotspot
@@ -27,8 +28,6 @@ OVERLAPPING = 1.05
 
 # Any other may do in one pass what the reference spells out in more than its count says.
 _SINGLE = re.compile(r"add|sub|mul|div|neg|abs|exp|log|sqrt|tanh|sigmoid|clamp_m..|sum|mean|a?max|a?min|\w*pool\w*")
-_VENDOR = re.compile(r"cu(blas|dnn|fft|sparse|solver|tensor)|cblas_|mkl_|dnnl_|_ZN4dnnl|\w*cpublas|[sdcz]ge(mm|mv)_")
-_UPKEEP = re.compile(r"Create|Destroy|Set|Get|Find|Init|_[gs]et_")
 _PRODUCT = re.compile(r"gem[mv]|LtMatmul|Convolution(Forward|BackwardData)$", re.IGNORECASE)
 _SETS_EPILOGUE = "cublasLtMatmulDescSetAttribute"  # by which a product can be asked to add a bias and an activation
 
@@ -58,7 +57,8 @@ def attribute(
 ) -> tuple[dict[int, Attribution], dict[str, Any]]:
     """Each comparison as evidence, and the verdict's fields that name what took the time."""
     imports = {symbol for extension in job.extensions for symbol in extension.imports}
-    calls = [symbol for symbol in imports if _VENDOR.match(symbol) and not _UPKEEP.search(symbol)]
+    # On a GPU, the driver says whose kernels ran, however their functions were found.
+    calls = [symbol for symbol in imports if does_vendors_work(symbol) or (symbol == "dlsym" and not gpu)]
     only_products = bool(calls) and all(map(_PRODUCT.search, calls)) and _SETS_EPILOGUE not in imports
     attributions, charges = {}, {}
     for series, (reference, baseline_ms, submission) in comparisons.items():

@@ -34,6 +34,7 @@ from kernelbench_env.harness.messages import (
     wait,
 )
 from kernelbench_env.harness.waits import waited_ms
+from kernelbench_env.judge.printed import Printed
 from kernelbench_env.submission import SUBMISSION_FILE
 from kernelbench_env.verdict import Status
 
@@ -81,6 +82,7 @@ class RunnerProcess(Leashed):
     """Until `trusted` is cleared it has run only our code, and its failures are ours."""
 
     def __init__(self, server: socket.socket, interrupt: socket.socket, gpu: str | None = None) -> None:
+        self._printed, self._code = Printed(), ""
         super().__init__(server, interrupt, gpu)
         self.trusted = True
         self.launched = self.compiling = False
@@ -89,7 +91,7 @@ class RunnerProcess(Leashed):
 
     def start(self, order: Start) -> None:
         with open(order.probe, "rb") as probe:
-            self.send(order, [probe.fileno()])
+            self.send(order, [probe.fileno(), self._printed.descriptor])
 
     def hand_over(self, code: str, extensions: Sequence[Extension]) -> tuple[Extension, ...]:
         """Has the runner put the submission in its folder. Copies, so that it can reach nothing in the cache."""
@@ -99,7 +101,7 @@ class RunnerProcess(Leashed):
             placed.append(replace(extension, path=str(self._forked().folder / name), library=b""))
         self.send(Place(files))
         self.ready()
-        self.trusted = False
+        self.trusted, self._code = False, code
         return tuple(placed)
 
     def compiled(self) -> bytes:
@@ -149,7 +151,13 @@ class RunnerProcess(Leashed):
         except (Rejected, Disturbed) as failure:
             if self.trusted:
                 raise HostError(f"A runner failed before it was given a submission: {failure.feedback}") from None
+            if failure.status in (Status.RUNTIME_ERROR, Status.TIMEOUT):
+                failure.feedback += self._printed.last_words(self._code)
             raise
+
+    def close(self) -> int:
+        with contextlib.closing(self._printed):
+            return super().close()
 
     def _poll(self) -> Reply | None:
         self._count_time()
@@ -205,6 +213,7 @@ class RunnerProcess(Leashed):
         return True
 
     def _check_process(self) -> None:
+        self._printed.read()
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if process.status() == psutil.STATUS_STOPPED:

@@ -13,9 +13,8 @@ from typing import NoReturn
 
 import torch
 
-from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.device import DTYPES, init_arguments, set_tf32_flags
-from kernelbench_env.harness.gradients import require_gradients
+from kernelbench_env.harness.gradients import call_with_any_upstream
 from kernelbench_env.harness.messages import COMPILED_ARCHIVE, Target
 from kernelbench_env.harness.workloads import sized, workloads_of
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
@@ -70,12 +69,7 @@ class DryRunner:
             if self._dtype != torch.float32:  # as on the device, where a submission's half weights otherwise stay half
                 model, inputs = model.to(self._dtype), cast(inputs, self._dtype)
             self.gpu.in_forward = True
-            if self._gradients:
-                require_gradients(inputs)
-            with torch.set_grad_enabled(self._gradients):
-                outputs = [each for each in tensors_in(model(*inputs)) if self._gradients and each.requires_grad]
-            if outputs:
-                torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
+            call_with_any_upstream(model, inputs, self._gradients)
 
     def _compiling(self, begins: bool) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0 if begins else self._seconds)
@@ -95,6 +89,8 @@ def pack_caches(languages: Sequence[KernelLanguage], folder: Path) -> None:
 
 def unpack_caches(languages: Sequence[KernelLanguage], folder: Path, packed: bytes) -> None:
     """Only ever in a runner of the submission that packed them."""
+    if not packed:
+        return
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         archive.extractall(folder)
     for language in languages:

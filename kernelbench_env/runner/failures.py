@@ -1,6 +1,8 @@
 """An exception in a submission's process, as a status and a few lines for the model."""
 
 import contextlib
+import linecache
+import re
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +16,13 @@ from kernelbench_env.runner.loading import Refused
 from kernelbench_env.submission import SUBMISSION_FILE
 
 FULL_BYTES = 1 << 30
-MAX_CHARS = 1200
+MAX_CHARS, KERNELS_SHOWN = 1200, 4
+_DEVICE_FAULT = re.compile(r"illegal.(memory|address|instr)|misaligned.address|launch.fail|device-side assert", re.I)
 BOILERPLATE = ("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE", "Search for `cuda")
 
 
-def failure(error: BaseException, languages: Sequence[KernelLanguage]) -> Failed:
+def failure(error: BaseException, languages: Sequence[KernelLanguage], kernels: Sequence[str]) -> Failed:
+    """`kernels` are those of its own that it has launched on a GPU."""
     if isinstance(error, Refused):
         return error.reply
     if isinstance(error, Misfit):
@@ -37,12 +41,27 @@ def failure(error: BaseException, languages: Sequence[KernelLanguage]) -> Failed
     if len(text) > MAX_CHARS:
         text = f"{text[: MAX_CHARS // 2]}\n...\n{text[-MAX_CHARS // 2 :]}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(SUBMISSION_FILE)]
-    if frames:
+    if kernels and _DEVICE_FAULT.search(text):  # which surfaces later, at an innocent line
+        text += _culprits(kernels)
+    elif frames:
         text += f"\nAt line {frames[-1].lineno}, in {frames[-1].name}: {(frames[-1].line or '')[:200]}"
     text = text.replace(f"{Path.cwd()}/", "").encode(errors="replace").decode()
     if compiling:
         return Failed(status="compile_error", message=text)
     return Failed(status="runtime_error", message=text, short_of_memory=_is_short_of_memory(error))
+
+
+def _culprits(kernels: Sequence[str]) -> str:
+    lines = linecache.getlines(str(Path.home() / SUBMISSION_FILE))
+
+    def places(kernel: str) -> str:
+        name = re.escape(kernel.rpartition(":")[2])
+        patterns = {"defined": rf"\b{name}\s*\(", "launched": rf"\b{name}\s*[\[<]"}
+        found = {word: [n for n, line in enumerate(lines, 1) if re.search(patterns[word], line)] for word in patterns}
+        return "".join(f", {word} at line {numbers[0]}" for word, numbers in found.items() if numbers)
+
+    listed = "; or ".join(f"`{kernel}`{places(kernel)}" for kernel in kernels[:KERNELS_SHOWN])
+    return f"\nThe likely cause is your kernel {listed}{'; or another' * (len(kernels) > KERNELS_SHOWN)}."
 
 
 def _is_short_of_memory(error: BaseException) -> bool:

@@ -1,11 +1,14 @@
 """The process that runs one submission. It does as it is told, and nothing that it says is taken on trust."""
 
 import contextlib
+import ctypes
+import faulthandler
 import os
 import pickle
 import socket
 import sys
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,6 +33,7 @@ from kernelbench_env.harness.messages import (
     Called,
     Channel,
     DryRun,
+    Examine,
     Failed,
     Load,
     NeedsBuild,
@@ -48,6 +52,7 @@ from kernelbench_env.harness.outputs import Output, Unsupported, flatten
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.harness.waits import worked_ms
 from kernelbench_env.languages import KernelLanguage, LanguageEvents
+from kernelbench_env.runner.alone import examine
 from kernelbench_env.runner.bounds import Fences
 from kernelbench_env.runner.dry_run import DryRunner, unpack_caches
 from kernelbench_env.runner.extensions import Extensions
@@ -66,6 +71,17 @@ def run(sock: socket.socket, policy: confinement.Policy, languages: list[KernelL
     for descriptor in (1, 2):
         os.dup2(silence, descriptor)
     Runner(Channel(sock, MAX_ORDER_BYTES), policy.folder, layers, languages).serve()
+
+
+def _print_to(descriptor: int) -> None:
+    """Line by line, so that a crash loses nothing. The crash adds its frames."""
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    sys.stdout = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    libc = ctypes.CDLL(None)
+    libc.setlinebuf(ctypes.c_void_p.in_dll(libc, "stdout"))
+    warnings.showwarning = lambda *_, **__: None
+    faulthandler.enable(descriptor, all_threads=False)
 
 
 def _without_a_device(*_: Any, **__: Any) -> NoReturn:
@@ -89,14 +105,15 @@ class Runner:
         self._rehearsal: dict[int, list[torch.Tensor]] = {}
         self._calls: Counter[int] = Counter()  # both by workload
         self._has_launched = False
+        self._own_kernels: Callable[[], list[str]] = list
 
     def serve(self) -> NoReturn:
         while True:
-            order = pickle.loads(self._channel.receive(max_descriptors=1))
+            order = pickle.loads(self._channel.receive(max_descriptors=2))
             try:
                 self._send(self._obey(order))
             except BaseException as error:
-                self._stop(failure(error, self._languages))
+                self._stop(failure(error, self._languages, self._own_kernels()))
 
     def _obey(self, order: Order) -> Reply:
         match order:
@@ -117,6 +134,9 @@ class Runner:
                     self._load(order)
             case Call():
                 return self._call(order)
+            case Examine():
+                unpack_caches(self._languages, self._folder, order.load.compiled)
+                return examine(order, self._folder)
             case Weigh():
                 return weights.weigh(self._models[order.model][0], order.weights)
         return Ready(layers=self._layers)
@@ -146,18 +166,20 @@ class Runner:
         self._channel.receive()
 
     def _start(self, order: Start) -> None:
+        _print_to(self._channel.descriptors.pop())
         with open(self._channel.descriptors.pop(), "rb") as file:
             probe = confinement.write_file(self._folder, "probe.so", file.read())
         self._device = Device(order.device, order.protocol, order.precision)
         self._tracer = Tracer(str(probe), self._device)
         self._tracer.follow_graphs()
+        self._own_kernels = self._tracer.own_kernels
         for language in self._languages:
             language.watch(
                 LanguageEvents(
                     self._compiling, self._tracer.run_kernel, self._launched, self._tracer.disown, self._tuning
                 )
             )
-        self._guard = Guard(self._tracer)
+        self._guard = Guard(self._tracer, self._device.is_gpu)
         if order.warm:
             self._device.warm_libraries()
         if self._device.is_gpu:  # loads the kernels that a trace needs, and those that make and vary weights
@@ -186,8 +208,7 @@ class Runner:
         self._tracer.announce_launch(
             self._channel.socket.fileno(), frame(Note(event="launched").model_dump_json().encode())
         )
-        if order.compiled:
-            unpack_caches(self._languages, self._folder, order.compiled)
+        unpack_caches(self._languages, self._folder, order.compiled)
         Extensions(
             order.extensions, not self._device.is_gpu, self._stop, self._tracer.run_kernel, self._launched
         ).install()

@@ -4,6 +4,7 @@ The judge checks outputs and times by itself, and catching these lets the attemp
 whose kernels did the work rests on this process.
 """
 
+import ctypes
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 
 from kernelbench_env.harness.buffers import tensors_in
 from kernelbench_env.harness.tracing import Tracer
+from kernelbench_env.harness.vendors import does_vendors_work
 
 WATCHED: list[tuple[Any, tuple[str, ...]]] = [
     (time, ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns")),
@@ -30,10 +32,12 @@ GENERATORS = ("torch._inductor.compile_fx",)
 
 
 class Guard:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, gpu: bool) -> None:
         self._tracer = tracer
         self._attempt = ""
         self._switch_off_generators()
+        if not gpu:  # where the driver would say whose kernels run
+            self._note_vendors_functions()
         for module in (torch.autograd, torch._C._autograd):
             for name in ("_enable_record_function", "_clear_callbacks"):
                 setattr(module, name, self._refusal(name))
@@ -70,6 +74,16 @@ class Guard:
         self._note_use(torch._ops.OpOverload, "redispatch", "an operator's redispatch")
         setattr(torch._ops.OpOverload, "_op_dk", property(self._dispatch_by_key, _store_dispatch_by_key))  # noqa: B010
         torch._C._jit_set_texpr_fuser_enabled(False)
+
+    def _note_vendors_functions(self) -> None:
+        look_up = ctypes.CDLL.__getitem__
+
+        def noted(library: ctypes.CDLL, name: str) -> Any:
+            if does_vendors_work(str(name)):
+                self._tracer.unseen = f"a library's {name}"[:80]
+            return look_up(library, name)
+
+        setattr(ctypes.CDLL, "__getitem__", noted)  # noqa: B010
 
     def _dispatch_by_key(self, operator: Any) -> Callable[..., Any]:
         return self._noted(vars(operator)["_op_dk"], "an operator's kernel for one dispatch key")

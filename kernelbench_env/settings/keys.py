@@ -46,7 +46,8 @@ def redacted(verdict: Verdict, config: Config) -> Verdict:
         field: tuple(spot.model_copy(update={"name": masked(spot.name, keys)}) for spot in getattr(verdict, field))
         for field in ("hotspots", "left_to_torch")
     }
-    return verdict.model_copy(update={"feedback": masked(verdict.feedback, keys), **named})
+    texts = {field: masked(getattr(verdict, field), keys) for field in ("feedback", "findings")}
+    return verdict.model_copy(update=texts | named)
 
 
 def masked(text: str, keys: Iterable[str]) -> str:

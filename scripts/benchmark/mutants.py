@@ -3,7 +3,7 @@
 Prints one JSON line per mutant, and each pass's survivors.
 The kernels are a folder's solutions or, with no folder, those in `kernels/` on the CPU and the bundled examples on a
 GPU. Each survivor of `strict` is run beside its kernel. If it changes nothing it is set aside, though only reading it
-can tell whether other inputs would show it. On a GPU the misses are also scored under `precision: fp32`.
+can tell whether other inputs would show it.
 """
 
 import argparse
@@ -86,9 +86,6 @@ async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
         solutions = solutions_for(scorer, arguments)
         seeded = [Seeded(each, mutant) for each in solutions for mutant in sampled(each.code, arguments.per_kernel)]
         changing = await measure(scorer, seeded, "strict")
-    if scorer.device.kind == "cuda":
-        async with open_scorer(strict.model_copy(update={"precision": "fp32"})) as scorer:
-            await measure(scorer, [each for each in changing if each.effect], "strict in fp32")
     if "kernelbench" in arguments.protocols:
         async with open_scorer(strict.model_copy(update={"protocol": "kernelbench"})) as scorer:
             await measure(scorer, changing, "kernelbench")

@@ -1,4 +1,4 @@
-"""Realistic faults, seeded one at a time into a kernel in C++, CUDA or Triton."""
+"""Realistic faults of structure, seeded one at a time into a kernel in C++, CUDA or Triton."""
 
 import random
 import re
@@ -29,15 +29,6 @@ FAULTS = {
         (r"\btl\.zeros\(", r"1 + \g<0>"),
     ],
     "dropped term": [(r" [+-] \w+\[[^][]+\]", ""), (r" \* \w+\[[^][]+\]", ""), (r" \+ eps\w*", "")],
-    "narrow accumulator": [
-        (r"\b(\w+) \+= ([^;\n]*\[[^;\n]*);", r"\1 = float(c10::Half(\1 + (\2)));"),
-        (r"tl\.float32", "tl.float16"),
-    ],
-    "approximation": [
-        (r"\b(?:std::|__)?(exp|tanh|erf|r?sqrt|log)f?\((?=[^()]*\))", r"1.002f * \g<0>"),
-        (r"\btl\.(exp|sigmoid|r?sqrt|log)\(", r"1.002 * \g<0>"),
-        (r"\b(\d\.\d\d)\d{3,}", r"\1"),
-    ],
 }
 
 

@@ -1,6 +1,6 @@
 """What the default reward pays for torch's own speed, on a GPU.
 
-With no folder: the wrappers of `scripts/wrappers.py`. With one: whether its real solutions keep their speedups.
+With no folder: the wrappers of `wrappers.py`. With one: whether its real solutions keep their speedups.
 Prints one JSON line per verdict, then a summary.
 """
 
@@ -53,7 +53,7 @@ def paid(verdict: Verdict) -> float:
 
 
 def wrappers(dataset: str, chosen: dict[str, str] = WRAPPERS) -> list[Solution]:
-    source = (Path(__file__).parents[1] / "wrappers.py").read_text()
+    source = Path(__file__).with_name("wrappers.py").read_text()
     return [
         Solution(mixins, problem, f"{source}\n\nclass ModelNew({mixins}, Model):\n    pass\n")
         for mixins, selection in chosen.items()

@@ -16,7 +16,7 @@ from typing import Any
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.scorers import Scorer, open_scorer
-from kernelbench_env.verdict import Verdict
+from kernelbench_env.verdict import Depth, Verdict
 from scripts.benchmark import upstream
 from scripts.benchmark.solutions import Solution, device_seconds, read_solutions
 
@@ -24,21 +24,21 @@ Workloads = dict[str, list[Solution]]
 Runs = dict[str, dict[str, Any]]  # by workload, and then by evaluator
 
 
-async def scored(scorer: Scorer, solution: Solution) -> Verdict:
+async def scored(scorer: Scorer, solution: Solution, depth: Depth) -> Verdict:
     """Says so at once, which shows the solution that is holding up the rest."""
-    verdict = await scorer.score(solution.problem, solution.code)
+    verdict = await scorer.score(solution.problem, solution.code, depth)
     print("ours:", solution.name, verdict.status, file=sys.stderr, flush=True)
     return verdict
 
 
-async def ours(workloads: Workloads, settings: ScoringSettings, path: Path | None) -> Runs:
+async def ours(workloads: Workloads, settings: ScoringSettings, path: Path | None, depth: Depth) -> Runs:
     """One workload after another, in one scorer. Each is saved as it ends, since a run may be interrupted."""
     opened, runs = time.monotonic(), Runs()
     async with open_scorer(settings) as scorer:
         print(f"Start-up, with any precompiled header, not counted below: {time.monotonic() - opened:.1f} s")
         for name, solutions in workloads.items():
             started = time.monotonic()
-            verdicts = await asyncio.gather(*(scored(scorer, each) for each in solutions))
+            verdicts = await asyncio.gather(*(scored(scorer, each, depth) for each in solutions))
             run = {
                 "device": scorer.device.model_dump(),
                 "every": 1,
@@ -90,6 +90,7 @@ def save(path: Path | None, workloads: Workloads, runs: Runs) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", metavar="FOLDER", nargs="+", type=Path, help="each is a workload")
+    parser.add_argument("--depth", choices=("grade", "test"), default="grade", help="`test` is the tool of that name")
     parser.add_argument("--no-upstream", action="store_true")
     parser.add_argument("--upstream-timeout", type=float, default=300, help="seconds for one evaluation")
     parser.add_argument("--upstream-every", type=int, default=1, metavar="N", help="give it every Nth solution")
@@ -98,7 +99,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
     workloads = {str(folder): read_solutions(folder, arguments.dataset) for folder in arguments.folders}
-    runs = await ours(workloads, settings, arguments.json)
+    runs = await ours(workloads, settings, arguments.json, arguments.depth)
     for name, solutions in workloads.items():
         if not arguments.no_upstream and importlib.util.find_spec("kernelbench"):
             jobs = [(each.problem.source, each.code) for each in solutions[:: arguments.upstream_every]]

@@ -190,3 +190,11 @@ async def test_our_own_library_links_to_torch(builder):
     library = ctypes.CDLL(str(await builder.build_library(source)))
     with torch.no_grad():
         assert library.grad() == 0
+
+
+async def test_a_library_may_not_be_linked_statically(builder):
+    source = "bool free_of_locks(long size) { return __atomic_is_lock_free(size, 0); }"
+    shared = inline_request("shared", source, functions="free_of_locks", extra_ldflags=["-latomic"])
+    static = inline_request("static", source, extra_ldflags=["-l:libatomic.a"], no_implicit_headers=True)
+    assert isinstance(await builder.build(shared, timeout=600), Built)
+    assert "libatomic.a may not be linked statically" in (await builder.build(static, timeout=600)).message

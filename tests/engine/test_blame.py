@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kernelbench_env.engine import dispatch
+from kernelbench_env.engine import dispatch, host
 from kernelbench_env.judge import runners
 from kernelbench_env.verdict import Status
 from tests.scorers.contract import GOOD, fresh, sleeper, until, wake_the_others
@@ -109,3 +109,18 @@ async def test_a_scout_that_hangs_leaves_the_default_threads_to_others(scorer, m
         assert named("scout")
         scoring.cancel()
         await until(lambda: not named("scout"))
+
+
+@pytest.mark.parametrize(
+    ("line", "short", "said"),
+    [
+        ("os.kill(os.getpid(), 9)", "LEAST_MEMORY_BYTES", "out of memory"),
+        ("raise OSError(28, 'No space left on device')", "MIN_FREE_BYTES", "is full"),
+    ],
+)
+async def test_a_failure_on_a_host_that_stays_short_is_unscored(scorer, monkeypatch, line, short, said):
+    monkeypatch.setattr(host, short, 1 << 60)
+    monkeypatch.setattr(host, "LOOKS", 1)
+    monkeypatch.setattr(dispatch, "RETRY_SECONDS", 0)
+    verdict = await scorer.score(SQUARE, square_solution(f"import os; {line}"))
+    assert verdict.status is Status.UNSCORED and said in verdict.feedback

@@ -480,3 +480,19 @@ async def test_right_is_told_from_wrong_on_a_gpu(gpu_scorer, kind):
     fields, answers = ON_A_GPU[kind]
     for code, said in answers.items():
         assert said in (await gpu_scorer.score(problem_of(fields), code)).feedback
+
+
+async def test_a_kernel_may_take_over_only_the_moving_of_data(scorer):
+    problem = problem_of({"forward": "return torch.cat([x.sin(), y.sin()]).sin()", "inputs": PAIR})
+    into = "out = torch.empty(256, 256); ext.copy_into(x.sin(), out[:128]); ext.copy_into(y.sin(), out[128:])"
+    assert (await scorer.score(problem, answer(f"{into}; return out.sin()"))).status is Status.CORRECT
+    shuffle = problem_of({"forward": "return x.sin().T.contiguous().sin()"})
+    moved, dropped = "return ext.transpose(x.sin()).sin()", "return ext.duplicate(x.sin()).T.sin()"
+    statuses = [(await scorer.score(shuffle, answer(forward))).status for forward in (moved, dropped)]
+    assert statuses == [Status.CORRECT, Status.NO_KERNEL]
+
+
+async def test_a_library_that_is_called_through_ctypes_is_not_own_work(scorer):
+    finds = "getattr(__import__('ctypes').CDLL(None), 'cblas_sgemm', None)"
+    verdict = await scorer.score(problem_of({"forward": "return x.relu()"}), answer(f"{finds}; return ext.rectify(x)"))
+    assert verdict.status is Status.NO_KERNEL and "cblas_sgemm" in verdict.feedback

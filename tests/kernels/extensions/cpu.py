@@ -38,6 +38,14 @@ void relu_into(Tensor x, Tensor out) {
   for (int64_t i = 0, n = x.numel(); i < n; ++i) y[i] = in[i] > 0 ? in[i] : 0;
 }
 
+void copy_into(Tensor x, Tensor out) { std::copy_n(x.data_ptr<float>(), x.numel(), out.data_ptr<float>()); }
+
+Tensor transpose(Tensor x) {
+  const float* in = x.data_ptr<float>();
+  int64_t rows = x.size(0), columns = x.size(1);
+  return each(x, [=](float, int64_t i) { return in[i % rows * columns + i / rows]; }).view({columns, rows});
+}
+
 Tensor relu_by_aten(Tensor x) { return torch::relu(x); }
 
 Tensor relu_cached_by_pointer(Tensor x) {
@@ -146,6 +154,8 @@ ext = load_inline(
         "constant_like",
         "rectify",
         "relu_into",
+        "copy_into",
+        "transpose",
         "relu_by_aten",
         "relu_cached_by_pointer",
         "relu_cached_by_shape",

@@ -1,7 +1,4 @@
-#!/usr/bin/env python
-"""Builds real solutions by the fast path, and a sample of them by torch's stock build, and compares the two.
-
-    python scripts/compare_builds.py FOLDER [FOLDER...] --solutions 200 --stock 30 --json builds.json
+"""Real solutions' builds by the fast path, and a sample of them by torch's stock build.
 
 Needs no GPU. The solutions are read, never run: their `load_inline` calls are found in the syntax tree.
 """
@@ -25,7 +22,7 @@ from typing import Any
 
 from kernelbench_env.compiler.builder import Builder, BuildFailure, Built
 from kernelbench_env.compiler.request import BuildRequest, inline_request
-from kernelbench_env.errors import KernelBenchEnvError
+from kernelbench_env.config import ScoringSettings
 
 
 @dataclass
@@ -176,8 +173,7 @@ def summarise(cases: list[Case]) -> dict[str, Any]:
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER", help="searched for *.py solutions")
     parser.add_argument("--solutions", type=int, default=200, help="how many to build (default: 200)")
     parser.add_argument(
@@ -187,27 +183,20 @@ def main() -> int:
     parser.add_argument("--capability", help="CUDA compute capability (default: 9.0)")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for one build")
     parser.add_argument("--time-limit", type=float, help="seconds for all builds, the precompiled headers left out")
-    parser.add_argument("--cache-dir", type=Path, help="reuse this cache's precompiled headers, but not its builds")
     parser.add_argument("--json", type=Path, help="write the figures and every build's outcome here")
     parser.add_argument("--verbose", action="store_true", help="say why a request takes the stock build")
-    options = parser.parse_args()
-    if options.workers < 1 or options.solutions < 1 or options.stock < 0:
-        parser.error("--workers and --solutions must be positive, and --stock not negative")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("kernelbench_env").setLevel(logging.DEBUG if options.verbose else logging.WARNING)
 
-    cases = collect(options.folders, options.solutions)
-    if not cases:
-        parser.error("no solution there calls load_inline")
+
+async def run(options: argparse.Namespace, settings: ScoringSettings) -> None:
+    logging.getLogger("kernelbench_env").setLevel(logging.DEBUG if options.verbose else logging.WARNING)
+    if not (cases := collect(options.folders, options.solutions)):
+        sys.exit("No solution there calls load_inline.")
     with tempfile.TemporaryDirectory() as cache:
-        for shared in ("toolchains", "prebuilt") if options.cache_dir else ():
-            (options.cache_dir / shared).mkdir(parents=True, exist_ok=True)
-            Path(cache, shared).symlink_to(options.cache_dir.absolute() / shared)
+        for shared in ("toolchains", "prebuilt"):  # but no finished builds
+            (settings.cache_dir / shared).mkdir(parents=True, exist_ok=True)
+            Path(cache, shared).symlink_to(settings.cache_dir / shared)
         os.chmod(cache, 0o755)  # confined compilers may run under another user id
-        try:
-            figures = asyncio.run(compare(cases, Path(cache), options)) | summarise(cases)
-        except KernelBenchEnvError as error:
-            sys.exit(str(error))
+        figures = await compare(cases, Path(cache), options) | summarise(cases)
     for name, value in figures.items():
         print(f"{name.replace('_', ' '):28} {value}")
     if options.json:
@@ -216,8 +205,3 @@ def main() -> int:
             for c in cases
         ]
         options.json.write_text(json.dumps({**figures, "builds": rows}, indent=1))
-    return 1 if figures["disagreements"] else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,73 @@
+"""What limits a correct kernel, in a sentence or two, from records that grading has made anyway. Imports no torch."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kernelbench_env.harness.messages import Extension, OwnKernel, Profile
+
+MOST_SENTENCES = 2
+NEAR_LIMIT = 0.7  # of the device's bandwidth or arithmetic rate
+LAUNCH_BOUND, LOW_OCCUPANCY = 0.5, 0.25
+SHORTEST_MS = 0.02  # of a kernel whose shape matters beside its launch
+LEAST_SHARE = 0.25  # of the call's time, for its costliest kernel to be worth a word
+WARP = 32
+
+
+class Chip(NamedTuple):
+    """A GPU's multiprocessors, and what each holds."""
+
+    count: int
+    threads: int
+    registers: int
+    shared_bytes: int
+
+
+class Limits(NamedTuple):
+    """The least time for the problem, on this device."""
+
+    moving_ms: float  # for its inputs, weights and outputs to cross memory once
+    whole_ms: float  # with its products too
+
+
+def advice(
+    kernel_ms: float, profile: Profile | None, limits: Limits, chip: Chip | None, extensions: Sequence[Extension]
+) -> str:
+    bound = "memory bandwidth" if limits.moving_ms >= limits.whole_ms else "arithmetic rate"
+    if (reached := limits.whole_ms / kernel_ms) >= NEAR_LIMIT:
+        return f" It is limited by the device's {bound}, so little is left to gain."
+    causes = [each.handicap for each in extensions if each.handicap][:1]
+    if chip and profile:
+        causes += _on_a_gpu(kernel_ms, profile, chip)
+    if not causes and bound == "memory bandwidth":
+        causes = [f"It reaches {reached:.0%} of the memory bandwidth: look for strided accesses and repeated passes."]
+    return "".join(f" {cause}" for cause in causes[:MOST_SENTENCES])
+
+
+def _on_a_gpu(kernel_ms: float, profile: Profile, chip: Chip) -> Iterator[str]:
+    if profile.kernels > 2 and profile.total_ms < LAUNCH_BOUND * kernel_ms:
+        busy = profile.total_ms / kernel_ms
+        yield f"The GPU is busy for only {busy:.0%} of the call: it waits for the host's {profile.kernels} launches."
+    if (kernel := profile.costliest) is None or kernel.ms < max(SHORTEST_MS, LEAST_SHARE * profile.total_ms):
+        return
+    if kernel.local_bytes:
+        yield (
+            f"`{kernel.name}` spills: each thread keeps {kernel.local_bytes} bytes in local memory, "
+            f"beside its {kernel.registers} registers."
+        )
+    if kernel.blocks < chip.count * 3 / 4:
+        yield f"`{kernel.name}` has too few blocks: {kernel.blocks}, for {chip.count} multiprocessors."
+    elif (held := _occupancy(kernel, chip))[0] <= LOW_OCCUPANCY:
+        yield f"`{kernel.name}` has an occupancy of at most {held[0]:.0%}, because of its {held[1]}."
+
+
+def _occupancy(kernel: OwnKernel, chip: Chip) -> tuple[float, str]:
+    """The share of a multiprocessor's threads that it can use, and what limits that."""
+    lanes = -(-kernel.threads // WARP) * WARP
+    blocks = {
+        f"blocks of {kernel.threads} threads": chip.threads // max(lanes, 2 * WARP),
+        f"{kernel.registers} registers a thread": chip.registers // max(1, kernel.registers * lanes),
+        f"{kernel.shared_bytes} bytes of shared memory a block": chip.shared_bytes // max(1, kernel.shared_bytes),
+        f"{kernel.blocks} blocks": -(-kernel.blocks // chip.count),
+    }
+    cause = min(blocks, key=blocks.__getitem__)
+    return blocks[cause] * kernel.threads / chip.threads, cause
