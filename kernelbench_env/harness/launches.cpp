@@ -26,7 +26,8 @@ struct ApiCall {
 enum { kDriverApi = 1, kRuntimeApi = 2, kMemcpy = 1, kMemset = 2, kSerialKernel = 3, kConcurrentKernel = 10 };
 // Offsets in CUPTI's activity records, which have only grown at their ends since CUDA 9.
 enum { kStartAt = 16, kEndAt = 24, kCopyCorrelationAt = 44, kKernelCorrelationAt = 92, kKernelNameAt = 104 };
-enum { kRegistersAt = 6, kGridAt = 52, kBlockAt = 64, kSharedAt = 76, kLocalAt = 84 };
+enum { kRegistersAt = 6, kGridAt = 52, kBlockAt = 64, kSharedAt = 76 };
+enum { kLocalSizeAttribute = 3 };
 // A vendor's kernel under a torch operator is kTorch.
 enum Owner { kUnknown, kOwn, kTorch, kVendor };
 
@@ -34,6 +35,7 @@ struct Launch {
   Owner owner;
   long op;
   bool graph;
+  void* function = nullptr;  // the driver's handle
 };
 
 struct Ran {
@@ -104,7 +106,7 @@ bool is_borrowed(const char* kernel) {
   return strncmp(kernel, "cupy_", 5) == 0 || library_kernels.count(kernel) || kernel_owners[kernel] > kOwn;
 }
 
-void on_api_call(void*, int, int, const ApiCall* call) {
+void on_api_call(void*, int domain, int, const ApiCall* call) {
   if (call->site != 0) return;
   bool launch = strstr(call->function, "Launch"), graph = strstr(call->function, "GraphLaunch");
   if (!launch && !strstr(call->function, "Memcpy") && !strstr(call->function, "Memset")) return;
@@ -115,6 +117,8 @@ void on_api_call(void*, int, int, const ApiCall* call) {
   if (kernel && owner == kOwn && is_borrowed(call->kernel)) owner = kVendor;
   if (recording) launches.try_emplace(call->correlation, Launch{owner, current_op, graph});
   if (!kernel) return;
+  if (recording && domain == kDriverApi)  // it is the first parameter, or follows a configuration
+    launches[call->correlation].function = static_cast<void* const*>(call->parameters)[!!strstr(call->function, "Ex")];
   Owner& by_name = kernel_owners[call->kernel];
   by_name = std::max(by_name, owner);
   if ((owner == kOwn || owner == kVendor) && announce_to >= 0)
@@ -126,14 +130,24 @@ T field(const uint8_t* record, int offset) {
   return *reinterpret_cast<const T*>(record + offset);
 }
 
-// Its blocks, a block's threads and shared memory, and a thread's registers and local memory.
+// Its blocks, a block's threads and shared memory, and a thread's registers.
 std::string shape_of(const uint8_t* record) {
   auto at = [&](int offset, int n = 0) -> uint64_t { return field<uint32_t>(record, offset + 4 * n); };
   std::string shape;
   for (uint64_t value : {at(kGridAt) * at(kGridAt, 1) * at(kGridAt, 2), at(kBlockAt) * at(kBlockAt, 1) * at(kBlockAt, 2),
-                         at(kSharedAt) + at(kSharedAt, 1), uint64_t{field<uint16_t>(record, kRegistersAt)}, at(kLocalAt)})
+                         at(kSharedAt) + at(kSharedAt, 1), uint64_t{field<uint16_t>(record, kRegistersAt)}})
     shape += "," + std::to_string(value);
   return shape;
+}
+
+// A thread's. The activity records give 0. The handle is of a function or, from the runtime, of a kernel.
+int local_bytes(void* handle) {
+  static void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  int bytes = 0;
+  for (const char* name : {"cuFuncGetAttribute", "cuKernelGetAttribute"})
+    if (auto get = reinterpret_cast<int (*)(int*, int, void*, int)>(dlsym(driver, name)))
+      if (handle && get(&bytes, kLocalSizeAttribute, handle, 0) == 0) break;
+  return bytes;
 }
 
 void give_buffer(uint8_t** buffer, size_t* size, size_t* most_records) {
@@ -229,11 +243,12 @@ const char* launches_collect() {
   for (const Ran& each : ran) {
     auto found = launches.find(each.correlation);
     if (found == launches.end() || timeline.size() > kMaxLogBytes) continue;
-    auto [owner, op, graph] = found->second;
+    auto [owner, op, graph, function] = found->second;
     if (graph) owner = each.kernel.empty() ? kTorch : kernel_owners[each.kernel];
+    std::string local = owner == kOwn && !each.shape.empty() ? "," + std::to_string(local_bytes(function)) : "";
     timeline += "[\"" + short_name(each.kernel) + "\"," + std::to_string(each.start) + "," + std::to_string(each.end) +
                 "," + std::to_string(owner) + "," + std::to_string(op) + "," +
-                std::to_string(graph ? each.correlation : 0) + each.shape + "]\n";
+                std::to_string(graph ? each.correlation : 0) + each.shape + local + "]\n";
   }
   launches.clear();
   ran.clear();

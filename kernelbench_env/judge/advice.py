@@ -11,6 +11,7 @@ LAUNCH_BOUND, LOW_OCCUPANCY = 0.5, 0.25
 SHORTEST_MS = 0.02  # of a kernel whose shape matters beside its launch
 LEAST_SHARE = 0.25  # of the call's time, for its costliest kernel to be worth a word
 WARP = 32
+STACK_BYTES = 48  # of local memory, which a sine or a cosine needs on its rare slow path
 
 
 class Chip(NamedTuple):
@@ -49,7 +50,7 @@ def _on_a_gpu(kernel_ms: float, profile: Profile, chip: Chip) -> Iterator[str]:
         yield f"The GPU is busy for only {busy:.0%} of the call: it waits for the host's {profile.kernels} launches."
     if (kernel := profile.costliest) is None or kernel.ms < max(SHORTEST_MS, LEAST_SHARE * profile.total_ms):
         return
-    if kernel.local_bytes:
+    if kernel.local_bytes > STACK_BYTES:
         yield (
             f"`{kernel.name}` spills: each thread keeps {kernel.local_bytes} bytes in local memory, "
             f"beside its {kernel.registers} registers."

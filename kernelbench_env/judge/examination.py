@@ -53,7 +53,7 @@ class Examiner:
         return "\n".join(found)
 
     def _sanitize(self, kernels: Sequence[str]) -> str:
-        only = [word for name in kernels for word in ("--kernel-name", f"kns={name}")]
+        only = ["--report-api-errors", "no"] + [word for name in kernels for word in ("--kernel-name", f"kns={name}")]
         for tool in ("memcheck", "racecheck"):
             command = ("compute-sanitizer", "--tool", tool, "--print-limit", "1", "--show-backtrace", "device", *only)
             ran = self._run(command)

@@ -11,25 +11,26 @@ DIRECT_CALL = re.compile(r"_ZN2at(?:6native|3cpu|4cuda|\d+composite[a-z]+|4_ops(
 PROBE_SWITCHES = re.compile(r"_ZN2at\d+(enableRecordFunction|clearCallbacks|clearGlobalCallbacks|\w+able?Callback)")
 # Less than this is a few elements, not an operator: the smallest real epilogue makes a pass over much of the output.
 TOKEN_SHARE_OF_OUTPUT, TOKEN_SHARE_OF_ELEMENTWISE = 1 / 16, 1e-5
+TOKEN_SHARE_OF_PASSES = 1e-3  # for copies, since torch makes a few of its own, as of scalars
 
 
 def share(reference: Work, output_elements: int, traced: Sequence[Work]) -> float:
     """How much of torch's work is gone, in the call where the least was. More kernels cannot raise this."""
-    if not reference.arithmetic:  # a problem that only rearranges data
-        left = max(work.moved + work.arithmetic for work in traced)
-        return _gone(reference.moved, left, output_elements, reference) / reference.moved if reference.moved else 1.0
-    if gone := _gone(reference.arithmetic, max(work.arithmetic for work in traced), output_elements, reference):
-        return gone / reference.arithmetic
-    # A kernel may take over only the copying, as of a shuffle or a concatenation.
-    left = max(work.moved + max(0, work.arithmetic - reference.arithmetic) for work in traced)
-    return _gone(reference.moved, left, output_elements, reference) / (reference.arithmetic + reference.moved)
-
-
-def _gone(before: int, after: int, output_elements: int, reference: Work) -> int:
+    if reference.arithmetic:
+        before, after = reference.arithmetic, max(work.arithmetic for work in traced)
+    else:  # a problem that only rearranges data
+        before, after = reference.moved, max(work.moved + work.arithmetic for work in traced)
+    if not before:
+        return 1.0
     token = min(output_elements, before) * TOKEN_SHARE_OF_OUTPUT
     if not reference.contractions:
         token = max(token, before * TOKEN_SHARE_OF_ELEMENTWISE)
-    return before - after if before - after > token else 0
+    if before - after > token:
+        return (before - after) / before
+    # Beside arithmetic, a kernel may take over only the copying, as of a shuffle or a concatenation.
+    moved = reference.moved - max(work.moved + max(0, work.arithmetic - reference.arithmetic) for work in traced)
+    passes = reference.moved + reference.arithmetic - reference.contractions
+    return moved / (reference.moved + reference.arithmetic) if moved > max(token, passes * TOKEN_SHARE_OF_PASSES) else 0
 
 
 def objection(

@@ -17,7 +17,6 @@ from kernelbench_env.submission import SUBMISSION_FILE
 
 FULL_BYTES = 1 << 30
 MAX_CHARS, KERNELS_SHOWN = 1200, 4
-_DEVICE_FAULT = re.compile(r"illegal.(memory|address|instr)|misaligned.address|launch.fail|device-side assert", re.I)
 BOILERPLATE = ("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH_USE", "Search for `cuda")
 
 
@@ -41,7 +40,7 @@ def failure(error: BaseException, languages: Sequence[KernelLanguage], kernels: 
     if len(text) > MAX_CHARS:
         text = f"{text[: MAX_CHARS // 2]}\n...\n{text[-MAX_CHARS // 2 :]}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(SUBMISSION_FILE)]
-    if kernels and _DEVICE_FAULT.search(text):  # which surfaces later, at an innocent line
+    if kernels and _has_faulted():  # which surfaces later, at an innocent line
         text += _culprits(kernels)
     elif frames:
         text += f"\nAt line {frames[-1].lineno}, in {frames[-1].name}: {(frames[-1].line or '')[:200]}"
@@ -49,6 +48,14 @@ def failure(error: BaseException, languages: Sequence[KernelLanguage], kernels: 
     if compiling:
         return Failed(status="compile_error", message=text)
     return Failed(status="runtime_error", message=text, short_of_memory=_is_short_of_memory(error))
+
+
+def _has_faulted() -> bool:
+    try:
+        torch._C._cuda_synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _culprits(kernels: Sequence[str]) -> str:

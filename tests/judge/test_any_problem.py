@@ -279,10 +279,10 @@ KINDS = {
         {
             "top": SCAN,
             "forward": "return scan(y, x), x.relu()",
-            "inputs": "torch.randn(128, 256), (torch.randn(128, 256) / 4).sigmoid()",
+            "inputs": "torch.randn(128, 256), torch.randn(128, 256).sigmoid()",
         },
         "return scan(y, x), ext.rectify(x)",
-        {"return scan(y[-100:], x[-100:]), ext.rectify(x)": "whole history"},
+        {"return scan(y[-100:], x[-100:]), ext.rectify(x)": "Output 0 differs"},
     ),
     "an epsilon after a product": (
         {"forward": "return torch.layer_norm(x @ x.T / 4, [128], eps=1e-4).relu()"},

@@ -9,7 +9,20 @@ from kernelbench_env.harness.messages import Step
 from kernelbench_env.judge.checker import FP32_FLOOR, Checker, calibrate, survey
 from kernelbench_env.judge.probes import fitting, is_fair
 from kernelbench_env.judge.reference import Reference
-from kernelbench_env.protocols import FAINT, NATIVE, PROTOCOLS, SHIFTED, SIGNED, SPIKED, SUNKEN, TAILED, WIDEST
+from kernelbench_env.protocols import (
+    FAINT,
+    LOUD,
+    LOWERED,
+    NATIVE,
+    PROTOCOLS,
+    RAISED,
+    SHIFTED,
+    SIGNED,
+    SPIKED,
+    SUNKEN,
+    TAILED,
+    WIDEST,
+)
 from tests.support.kernels import make_problem
 
 
@@ -33,6 +46,13 @@ def test_the_last_element_counts_in_a_difference_of_two_inputs(make_device, othe
         drawn = reference.draw(SPIKED, seed)
         terms = (drawn[0] - drawn[other]).double().square()
         assert terms[-1] > 2 * FP32_FLOOR * terms.sum()
+
+
+@pytest.mark.parametrize("gates", ["torch.rand(64, 512)", "torch.randn(64, 512).sigmoid()"])
+def test_gates_of_either_sense_get_inputs_on_which_they_remember(make_device, gates):
+    reference = Reference(make_problem("return x", gates), make_device())
+    for kept in (reference.draw(RAISED, 1)[0], 1 - reference.draw(LOWERED, 1)[0]):
+        assert kept.prod(1).max() > 0.1 and kept.min() >= 0 and kept.max() <= 1
 
 
 def test_a_spike_can_be_squared_in_half_precision(make_device):
@@ -77,7 +97,7 @@ def test_calibration_leaves_a_stateful_reference_as_it_was(make_device):
     second = reference.run(NATIVE)
     assert tolerance.aggregate == 1e-4
     assert torch.equal(second.expected[0], first.expected[0] + second.inputs[0])
-    reference.reset()
+    reference.build.reset()
     anew = reference.run(NATIVE)
     assert torch.equal(anew.expected[0], anew.inputs[0])
 
@@ -155,10 +175,11 @@ def test_a_large_last_position_shows_a_tail_dropped_after_a_convolution(make_dev
         ("tanh sub fused_rms_norm", ()),
         ("mul masked_fill softmax", (SUNKEN,)),
         ("log_softmax nll_loss_forward", (SUNKEN,)),
-        ("tanh softmax", ()),
-        ("softmax var", ()),
-        ("mm softmax", ()),
+        ("tanh softmax", (LOUD,)),
+        ("softmax var", (LOUD,)),
+        ("mm softmax", (LOUD,)),
         ("exp", ()),
+        ("mm cumsum exp", (RAISED, LOWERED)),
     ],
 )
 def test_extreme_inputs_are_used_only_where_an_honest_kernel_can_take_them(operators, probes):
