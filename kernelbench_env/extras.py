@@ -6,11 +6,13 @@ from kernelbench_env.errors import HostError
 
 _MODULES = {
     "cute": ("cutlass",),
+    "mcp": ("mcp",),
     "modal": ("modal",),
     "ray": ("ray",),
     "service": ("fastapi", "uvicorn", "prometheus_client"),
     "tilelang": ("tilelang",),
     "train": ("peft",),
+    "trl": ("trl",),
 }
 
 

@@ -33,6 +33,7 @@ COMMANDS = {
     "export": "turn a run into datasets, or into KernelBench's file layout",
     "inspect": "verify a run folder, and a trainer's checkpoint",
     "scorer": "serve this machine's devices over HTTP",
+    "mcp": "offer compile, test and profile to a coding agent, over MCP on standard input",
 }
 _SLOW_TO_START = ("train", "serve", "process", "evaluate", "score", "audit", "scorer")
 

@@ -61,7 +61,8 @@ async def run(args: Namespace, config: Config) -> int:
     print(
         f"Rules: protocol {env.protocol}, precision {env.precision}, baseline {env.baseline}, shapes {env.shapes}"
         f"{', with gradients' * env.gradients}{', weights loaded' * (env.weights == 'loaded')}. "
-        f"Turns: {env.max_turns}.{'' if current.replay else sampling}"
+        f"Turns: {env.max_turns}{f', with up to {env.max_tool_calls} tool calls each' * env.tools}."
+        f"{'' if current.replay else sampling}"
     )
     reported = [problem for problem in current.held_out.problems if problem.id not in evaluation.left_out]
     for run_dir, training in trainings.items():

@@ -17,13 +17,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--max-queue", type=int, metavar="N", help="open requests (default: 256 for each device)")
     parser.add_argument("--openenv", action="store_true", help="also serve the environment to OpenEnv, under /openenv")
     parser.add_argument("--kernelgym", action="store_true", help="also serve KernelGYM's routes to its clients")
+    parser.add_argument("--mcp", action="store_true", help="also serve the tools to coding agents, at /mcp")
 
 
 async def run(args: Namespace, config: Config) -> int:
     extras.require("service")
     from kernelbench_env.scorers.service.app import bind, create_app, serve
 
-    adapters = [name for name in ("openenv", "kernelgym") if getattr(args, name)]
+    adapters = [name for name in ("openenv", "kernelgym", "mcp") if getattr(args, name)]
     mounts = [import_module(f"kernelbench_env.integrations.{name}").mount for name in adapters]
 
     if args.max_queue is not None and args.max_queue < 1:

@@ -59,7 +59,7 @@ class Shares:
 
 async def run(args: Namespace, config: Config) -> int:
     from kernelbench_env.rollout.bundled_trainer import BundledTrainer
-    from kernelbench_env.rollout.startup import check_prompts, checked_problems
+    from kernelbench_env.rollout.startup import check_prompts, check_tools, checked_problems
 
     extras.require("train")
     python = _vllm_python(config)
@@ -67,6 +67,7 @@ async def run(args: Namespace, config: Config) -> int:
     shares = share_gpus(config, visible)
     config = _settled(config, shares)
     check_prompts(config.env, checked_problems(config, "serve"), _scores_on_a_gpu(config))
+    check_tools(config)
     with RunFolder(config, "serve") as folder:  # a folder that `serve` would refuse is refused before vLLM loads
         config.env.run_dir, logs = folder.path, folder.path / "logs"
     flags = trainer_flags(config, shares, folder.path / "checkpoints")
@@ -79,7 +80,7 @@ async def run(args: Namespace, config: Config) -> int:
         raise InputError(f"{folder.path} has had {done} steps, and env.total_steps is {steps}. Raise it to go on.")
     if shares.training and (card := visible[shares.training[0]]).total_bytes:
         free = card.total_bytes * (1 - _vllm_share(config, shares)) - card.used_bytes
-        require_room(options, config.env.max_token_length, free)
+        require_room(options, config.env.tokens_per_turn, free)
     logs.mkdir(parents=True, exist_ok=True)
 
     with logging_to(logs / "serve.log"), ExitStack() as stack:

@@ -17,6 +17,7 @@ _UNFILTERED = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0,
 _FINISH_REASONS = {
     **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
     **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_use"), "stop"),
     "abort": "abort",
 }
 
@@ -36,6 +37,7 @@ class Choice:
     finish_reason: str | None
     exact: tuple[list[int], list[float]] | None = None
     """The sampled token ids, and the logprob of each."""
+    message: Json | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def _generate_choices(answer: Json) -> list[Choice]:
 
 def _chat_body(request: SamplingRequest, **extra: Any) -> Json:
     body = {"model": request.model, "messages": request.prompt.messages, **extra}
+    if request.prompt.tools:
+        body["tools"] = list(request.prompt.tools)
     if effort := request.settings.reasoning_effort:
         body["reasoning_effort"] = effort
     if limit := request.settings.max_reasoning_tokens:
@@ -136,14 +140,14 @@ def _chat_choices(answer: Json) -> list[Choice]:
         if not (reason := _FINISH_REASONS.get(given.lower())):
             raise SamplingError(f"the completion ended for the reason {given!r:.80}")
         reasoning = message.get("reasoning_content") or message.get("reasoning")
-        if message.get("content") is None and reason == "stop" and not reasoning:
+        if message.get("content") is None and reason == "stop" and not (reasoning or message.get("tool_calls")):
             raise SamplingError("the completion has no content")
         text = message.get("content") or ""
-        if not isinstance(text, str):
-            raise ValueError("a message's content is not text")
+        if not isinstance(text, str) or not isinstance(message.get("tool_calls") or [], list):
+            raise ValueError("a message's content is not text, or its tool_calls are no list")
         if reasoning:
-            text = f"<think>\n{reasoning}" + (f"\n</think>\n\n{text}" if text else "")
-        choices.append(Choice(text, reason))
+            text = f"<think>\n{reasoning}" + (f"\n</think>\n\n{text}" if text or message.get("tool_calls") else "")
+        choices.append(Choice(text, reason, message=message))
     return choices
 
 

@@ -1,9 +1,10 @@
 """What every source of completions looks like."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from kernelbench_env.runs.records import Message
+from kernelbench_env.runs.tool_calls import Call, Message
 from kernelbench_env.verdict import Verdict
 
 
@@ -17,6 +18,10 @@ class Prompt:
     turn: int = 1
     episode: int = 0
     """Which of the problem's saved episodes a replay gives. The first of them, where several are sampled."""
+    tools: Sequence[dict[str, Any]] = ()
+    """The schemas of those on offer."""
+    steps: int = 0
+    """How many replies of its turn have called them."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,20 @@ class Completion:
     """One per token. None when the tokens were made from the text, and so may not be those that were sampled."""
     cut_off: bool
     model: str = ""
+    calls: tuple[Call, ...] | None = None
+    """Its tool calls, where they came apart from the text. None if they are still in it."""
+    message: Message | None = None
+    """As a chat API gave it. Some want their reasoning and signatures back with the results."""
     # What only a replay knows:
     file: str | None = None
     last: bool = False
     """Its episode has no further turn."""
     verdict: Verdict | None = None
     """A stored one that still holds."""
+
+    def as_sent(self, message: Message) -> "Completion":
+        """With the tool calls of a chat API's message."""
+        return replace(self, calls=tuple(map(Call.read, message.get("tool_calls") or ())), message=message)
 
 
 class SamplingError(Exception):

@@ -7,6 +7,7 @@ from kernelbench_env.inference.policy import Completion, Prompt, Sampling
 from kernelbench_env.inference.saved import Answer, Saved
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.runs.records import Sample
+from kernelbench_env.runs.tool_calls import Call
 from kernelbench_env.sizes import Literals
 from kernelbench_env.verdict import Status, Verdict
 
@@ -39,14 +40,17 @@ class Replay:
         completions = []
         for episode in self._episodes[prompt.problem_id][prompt.episode : prompt.episode + count]:
             answer = episode[prompt.turn - 1]
-            completion = self._tokenizer.from_text(prompt, answer.text, answer.cut_off)
-            last, verdict = prompt.turn == len(episode), self._verdict(answer)
-            completions.append(
-                replace(completion, model=answer.model or "", file=answer.file, last=last, verdict=verdict)
-            )
+            if prompt.tools and prompt.steps < len(answer.steps):
+                step = answer.steps[prompt.steps]
+                calls = tuple(call.model_copy(update={"verdict": self._kept(call)}) for call in step.calls)
+                completion = replace(self._tokenizer.from_text(prompt, step.text, False), calls=calls)
+            else:
+                completion = self._tokenizer.from_text(prompt, answer.text, answer.cut_off)
+                completion = replace(completion, calls=(), verdict=self._kept(answer))
+            last = prompt.turn == len(episode)
+            completions.append(replace(completion, model=answer.model or "", file=answer.file, last=last))
         return completions
 
-    def _verdict(self, answer: Answer) -> Verdict | None:
-        if self._with_verdicts and isinstance(answer, Sample) and answer.verdict.status is not Status.UNSCORED:
-            return answer.verdict
-        return None
+    def _kept(self, saved: Answer | Call) -> Verdict | None:
+        verdict = saved.verdict if self._with_verdicts and isinstance(saved, Sample | Call) else None
+        return verdict if verdict and verdict.status is not Status.UNSCORED else None

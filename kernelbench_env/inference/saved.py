@@ -16,6 +16,7 @@ from kernelbench_env.resources import read_json_lines, read_text
 from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.runs.results import read_results
 from kernelbench_env.runs.state import RunState
+from kernelbench_env.runs.tool_calls import Step
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Line(BaseModel):
     problem: str
     problem_digest: str = ""
     problem_sizes: dict[str, int] = {}
+    steps: list[Step] = []
     text: str
     cut_off: bool = False
     rollout: str | None = None
@@ -64,7 +66,8 @@ class Saved:
             return None
         digest = hashlib.sha256()
         for answer in self.answers:
-            digest.update(ascii((answer.problem, answer.turn, answer.text)).encode())
+            calls = [(call.name, call.code) for step in answer.steps for call in step.calls]
+            digest.update(ascii((answer.problem, answer.turn, answer.text, *calls)).encode())
         return digest.hexdigest()
 
 

@@ -31,6 +31,7 @@ from kernelbench_env.inference.dialects import APIS, Api, Choice, SamplingReques
 from kernelbench_env.inference.models import Card, Models
 from kernelbench_env.inference.policy import Completion, Prompt, Sampling, SamplingError
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
+from kernelbench_env.runs.tool_calls import SCHEMAS
 from kernelbench_env.settings import EnvSettings, ServerSettings
 from kernelbench_env.tasks import SharedCalls, run_all
 
@@ -194,7 +195,10 @@ class InferenceServer:
                 raise SamplingError("its token ids leave out part of the text")
             return completion
         opening = "" if "<think>" in choice.text or not (cut_off or "</think>" in choice.text) else prompt.opening
-        return self._tokenizer.from_text(prompt, opening + choice.text, cut_off)
+        completion = self._tokenizer.from_text(prompt, opening + choice.text, cut_off).as_sent(choice.message or {})
+        if completion.calls and not prompt.tools:
+            raise SamplingError("the completion calls a tool, though none was offered")
+        return completion
 
     async def _probe(self, api: Api) -> None:
         choices = await self._greet(api)
@@ -213,7 +217,8 @@ class InferenceServer:
 
     async def _greet(self, api: Api, count: int = 1) -> list[Choice]:
         """A request that any working server answers at once."""
-        prompt = self._tokenizer.prompt("", [{"role": "user", "content": "Say hello."}])
+        tools = SCHEMAS if self._settings.tools else ()  # a chat API that cannot read their calls refuses them
+        prompt = self._tokenizer.prompt("", [{"role": "user", "content": "Say hello."}], tools)
         # A hosted model may refuse a limit below its budget for reasoning.
         sampling = self._sampling if api.hosted else replace(self._sampling, max_tokens=_PROBE_TOKENS)
         request = SamplingRequest(self.models.newest, prompt, count, sampling, self._settings)

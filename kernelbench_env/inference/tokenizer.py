@@ -1,7 +1,8 @@
 """Messages to token ids and back, as the trainer's model sees them."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,15 +10,26 @@ import jinja2
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt
-from kernelbench_env.runs.records import Message
+from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.submission import opened_reasoning
 
 BYTES = "bytes"
 
 _BYTES_TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+    "{% if tools %}<|tools|>\n{{ tools | tojson }}<|end|>\n{% endif %}"
+    "{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>\n{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
 )
+_BYTES_CALL = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
+_BYTES_RESPONSE = {
+    "start_anchor": "<|assistant|>\n",
+    "fields": {
+        "thinking": {"open": "<think>", "close": "</think>"},
+        "tool_calls": _BYTES_CALL | {"transform": {"function": "{content}"}},
+        "content": {"close": "<|end|>"},
+    },
+}
 
 
 def byte_tokenizer() -> Any:
@@ -29,7 +41,9 @@ def byte_tokenizer() -> Any:
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=_BYTES_TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=_BYTES_TEMPLATE, response_template=_BYTES_RESPONSE
+    )
 
 
 def _load(name: str) -> Any:
@@ -65,9 +79,9 @@ class ChatTokenizer:
         """From a trainer's own Hugging Face tokenizer."""
         return cls(tokenizer.name_or_path, backend=tokenizer, options=chat_template_kwargs)
 
-    def prompt(self, problem_id: str, messages: list[Message]) -> Prompt:
-        text = self._rendered(messages)
-        return Prompt(problem_id, messages, self._encode(text), opened_reasoning(text))
+    def prompt(self, problem_id: str, messages: list[Message], tools: Sequence[Any] = ()) -> Prompt:
+        text = self.rendered(messages, tools)
+        return Prompt(problem_id, messages, self.encode(text), opened_reasoning(text), tools=tools)
 
     def continued(self, last: Prompt, completion: Completion, messages: list[Message]) -> Prompt:
         """`last` and its completion, token for token, and then the last of `messages`.
@@ -76,19 +90,20 @@ class ChatTokenizer:
         """
         mark = uuid.uuid4().hex
         sketch = [{"role": "user", "content": "."}, {"role": "assistant", "content": mark}, messages[-1]]
-        if not (text := self._rendered(sketch).partition(mark)[2].lstrip(" ")):
+        if not (text := self.rendered(sketch).partition(mark)[2].lstrip(" ")):
             raise InputError(f"The chat template of {self.name} leaves out earlier answers, so it cannot take turns.")
-        between = self._encode(text)
+        between = self.encode(text)
         if between[:1] == completion.tokens[-1:]:  # the model has ended its turn itself
             del between[0]
-        return Prompt(last.problem_id, messages, last.tokens + completion.tokens + between, opened_reasoning(text))
+        tokens = last.tokens + completion.tokens + between
+        return replace(last, messages=messages, tokens=tokens, opening=opened_reasoning(text))
 
-    def _rendered(self, messages: list[Message]) -> str:
+    def rendered(self, messages: list[Message], tools: Sequence[Any] = (), opens_reply: bool = True) -> str:
         try:
             return self.backend.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **self._options
+                messages, tools=list(tools) or None, add_generation_prompt=opens_reply, tokenize=False, **self._options
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"The chat template of {self.name} refuses the prompt: {error}") from error
 
     def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float] | None, cut_off: bool) -> Completion:
@@ -98,7 +113,7 @@ class ChatTokenizer:
 
     def from_text(self, prompt: Prompt, text: str, cut_off: bool) -> Completion:
         text = text.encode(errors="replace").decode()  # JSON can carry a lone surrogate, which nothing else takes
-        tokens = self._encode(text.removeprefix(prompt.opening))
+        tokens = self.encode(text.removeprefix(prompt.opening))
         if not cut_off and self.backend.eos_token_id is not None:
             tokens.append(self.backend.eos_token_id)
         return Completion(text, tokens, None, cut_off)
@@ -106,5 +121,5 @@ class ChatTokenizer:
     def decode(self, tokens: list[int], skip_special: bool = False) -> str:
         return self.backend.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False, verbose=False)

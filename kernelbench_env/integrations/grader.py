@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from kernelbench_env import scorers
-from kernelbench_env.errors import InputError
+from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.inference.policy import Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.problem import Problem
@@ -25,7 +25,8 @@ from kernelbench_env.rollout.curriculum import Audits, ProblemPool
 from kernelbench_env.rollout.episode import Episode, Turn, graded
 from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.runs.records import Message
+from kernelbench_env.rollout.tools import Tools
+from kernelbench_env.runs.tool_calls import Call, Message
 from kernelbench_env.scorers.local import LocalScorer
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
 from kernelbench_env.sizes import resized
@@ -64,6 +65,21 @@ class Grader:
     def split(self) -> Split:
         """The selected problems, before any audit. They are read when first needed, which may take a download."""
         return self.settings.split()
+
+    @cached_property
+    def selection(self) -> dict[str, Problem]:
+        """Both sides of the split, by id."""
+        return {problem.id: problem for side in self.split for problem in side}
+
+    async def selected(self, name: str) -> Problem:
+        """For an id that a client sent: audited, grown, and only from the selection, so never a file of its choice."""
+        if (problem := self.selection.get(name)) is None:
+            raise InputError(f"{name[:200]} is not among this server's problems, `{self.settings.problems}`.")
+        if not (audit := await self._audit(problem)).conclusive:
+            raise HostError(f"{name} could not be audited. Try again.")
+        if not audit.trainable:
+            raise InputError(f"{name} is left out: {audit.reason}")
+        return await self.grown(problem)
 
     async def problems(self, held_out: bool = False) -> list[Problem]:
         """One side of the split, less what the audit finds unfit, and with small training problems grown."""
@@ -109,6 +125,8 @@ class Grader:
             raise InputError("An episode needs a tokenizer for context_tokens or one_sequence.")
         problem = self._as_known(problem)
         context = Context(self.settings, self._prompts, tokenizer, context_tokens, one_sequence=one_sequence)
+        if context.syntax:
+            context.syntax.require_parser()
         first = context.first(problem, messages)
         if context.budget(first) <= 0:
             raise InputError(f"The prompt of {problem.id} fills the context, with {len(first.tokens)} tokens.")
@@ -124,6 +142,11 @@ class Grader:
         """Scores any problem, audited or not. `tokens` is the completion's length, for the length penalty."""
         result = await self._graded(await self._settled(problem), completion, tokens, turn)
         return Grade(result.verdict, result.reward)
+
+    async def call_tool(self, problem: Problem | str, name: str, code: str) -> Call:
+        """One call outside any episode, with its `result` and `verdict`."""
+        tools = Tools(self._scorer, self._config, self._prompts)
+        return await tools.call(await self._settled(problem), Call(name=name, code=code))
 
     async def grade_group(
         self, problem: Problem | str, completions: Sequence[str], tokens: Sequence[int] | None = None

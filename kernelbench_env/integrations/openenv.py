@@ -5,6 +5,7 @@ place in the service's queue.
 """
 
 import functools
+import logging
 import secrets
 import uuid
 from collections.abc import Awaitable, Callable
@@ -13,12 +14,12 @@ from typing import Any
 from pydantic import Field
 
 from kernelbench_env import extras
-from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
+from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import shuffled
 from kernelbench_env.rollout.episode import Episode
-from kernelbench_env.runs.records import Message
+from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.scorers import Scorer, wire
 from kernelbench_env.settings import Config
 from kernelbench_env.verdict import Verdict
@@ -33,15 +34,17 @@ try:
 except ModuleNotFoundError as error:
     raise extras.not_installed(error.name, "openenv") from None
 
+logger = logging.getLogger(__name__)
+
 PATH = "/openenv"
 _SESSIONS_PER_DEVICE = 256
 
 
 def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
     grader = Grader(scorer, config.env, config.servers)
-    selection = {problem.id: problem for side in grader.split for problem in side}
+    logger.info("Offering %d problems to OpenEnv.", len(grader.selection))
     server = HTTPEnvServer(
-        functools.partial(KernelEnvironment, app.state.service, grader, selection),
+        functools.partial(KernelEnvironment, app.state.service, grader),
         KernelAction,
         KernelObservation,
         max_concurrent_envs=_SESSIONS_PER_DEVICE * scorer.device.count,
@@ -56,13 +59,15 @@ def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
 
 class KernelAction(Action):
     completion: str = Field(description="The model's whole reply.")
+    tool_calls: list[dict[str, Any]] | None = Field(None, description="Its calls, as OpenAI's chat API gives them.")
     tokens: int = Field(0, ge=0, description="Its length, for the length penalty.")
 
 
 class KernelObservation(Observation):
     problem: str
     messages: list[Message] = Field(description="The conversation to sample the next completion from.")
-    verdict: Verdict | None = Field(None, description="What became of the last completion.")
+    tools: list[dict[str, Any]] = Field(description="The schemas of those that it may call.")
+    verdict: Verdict | None = Field(None, description="What became of the last completion, if that ended a turn.")
 
 
 _Turn = Callable[..., Awaitable[KernelObservation]]
@@ -71,10 +76,7 @@ _Turn = Callable[..., Awaitable[KernelObservation]]
 def _queued(turn: _Turn) -> _Turn:
     @functools.wraps(turn)
     async def admitted(self: "KernelEnvironment", *arguments: Any, **keywords: Any) -> KernelObservation:
-        observation = await self.service.queue.admit(lambda: turn(self, *arguments, **keywords))
-        if observation.verdict:
-            self.service.counts.count(observation.verdict)
-        return observation
+        return await self.service.queue.admit(lambda: turn(self, *arguments, **keywords))
 
     return admitted
 
@@ -84,11 +86,10 @@ class KernelEnvironment(Environment):
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, service: Service, grader: Grader, selection: dict[str, Problem]) -> None:
+    def __init__(self, service: Service, grader: Grader) -> None:
         super().__init__()
         self.service = service
         self._grader = grader
-        self._selection = selection
         self._episode: Episode | None = None
         self._state = State()
 
@@ -109,23 +110,27 @@ class KernelEnvironment(Environment):
         self._episode = None
         if unknown or not isinstance(seed, int | None) or not isinstance(held_out, bool):
             raise InputError("reset takes an integer `seed`, a `problem`, an `episode_id` and a boolean `held_out`.")
-        chosen = await (self._draw(seed, held_out) if problem is None else self._named(str(problem)))
-        chosen = await self._grader.grown(chosen)
+        chosen = await (self._draw(seed, held_out) if problem is None else self._grader.selected(str(problem)))
         self._state = State(episode_id=str(episode_id or uuid.uuid4().hex), problem=chosen.id)
         self._episode = self._grader.episode(chosen)
-        return KernelObservation(problem=chosen.id, messages=self._episode.messages)
+        return KernelObservation(problem=chosen.id, messages=self._episode.messages, tools=self._episode.tools)
 
     @_queued
     async def step_async(self, action: KernelAction, timeout_s: float | None = None, **_: Any) -> KernelObservation:
         if (episode := self._episode) is None or episode.done:
             raise InputError(f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws.")
-        turn = await episode.step(action.completion, action.tokens)
+        turn = await episode.step({"content": action.completion, "tool_calls": action.tool_calls}, action.tokens)
         self._state.step_count += 1
+        if turn:
+            for verdict in (turn.verdict, *(call.verdict for step in turn.steps for call in step.calls)):
+                if verdict:
+                    self.service.counts.count(verdict)
         return KernelObservation(
             problem=episode.problem.id,
             messages=episode.messages,
-            verdict=turn.verdict,
-            reward=turn.reward,
+            tools=episode.tools,
+            verdict=turn.verdict if turn else None,
+            reward=turn.reward if turn else None,
             done=episode.done,
         )
 
@@ -138,18 +143,8 @@ class KernelEnvironment(Environment):
         side = self._grader.split.held_out if held_out else self._grader.split.train
         for problem in shuffled(side, secrets.randbits(32) if seed is None else seed):
             if await self._grader.admits(problem):
-                return problem
-        return await self._named((await self._grader.problems(held_out))[0].id)  # raises, with the reasons
-
-    async def _named(self, name: str) -> Problem:
-        # Only from the selection: any other id would be looked up on this machine's disk.
-        if (problem := self._selection.get(name)) is None:
-            raise InputError(f"{name} is not among this server's problems, `{self._grader.settings.problems}`.")
-        if not await self._grader.admits(problem):
-            if reason := self._grader.left_out.get(name):
-                raise InputError(f"{name} is left out: {reason}")
-            raise HostError(f"{name} could not be audited. Try again.")
-        return problem
+                return await self._grader.grown(problem)
+        return (await self._grader.problems(held_out))[0]  # raises, with the reasons
 
 
 def _explain(_: Request, error: Exception) -> JSONResponse:

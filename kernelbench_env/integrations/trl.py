@@ -15,7 +15,7 @@ from kernelbench_env.integrations.grader import BlockingGrader
 from kernelbench_env.integrations.replies import reply_text
 from kernelbench_env.rollout.credit import filled
 from kernelbench_env.rollout.episode import Episode
-from kernelbench_env.runs.records import Message
+from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.submission import opened_reasoning
 from kernelbench_env.verdict import Status
 
@@ -109,6 +109,8 @@ def make_reward(
         if kernel_episode:
             groups = [grader.rewards([kernel_episode[place] for place in own]) for own in places.values()]
             verdicts = [turn.verdict for episode in kernel_episode for turn in episode.turns]
+        elif grader.settings.tools:
+            raise InputError("Only an episode answers tool calls. Pass the trainer make_rollout's rollout_func.")
         else:
             samples = zip(prompts or completions, completions, completion_ids or [()] * len(completions), strict=True)
             answers = [_answer(chat, *sample, grader.settings.max_token_length) for sample in samples]

@@ -4,6 +4,7 @@ verifiers plays each episode apart from its group, so speeds are not tied. An ep
 is how prime-rl is told to leave it out.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +20,14 @@ from kernelbench_env.integrations.workers import require_shared, worker_grader
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.credit import episode_rewards
 from kernelbench_env.rollout.episode import figures
+from kernelbench_env.runs.tool_calls import SCHEMAS
 
 _SCORER_KEY = "taskset.settings.scorer"
 
 
 class KernelData(vf.TaskData):
     problem: Problem
+    tools: bool = False
 
 
 class KernelTask(vf.Task[KernelData]):
@@ -45,7 +48,8 @@ class KernelTaskset(vf.Taskset[KernelTask, KernelTasksetConfig]):
             asked = [(problem, grader.messages(problem)) for problem in grader.problems(self.config.held_out)]
         for problem, messages in asked:
             said = {message["role"]: message["content"] for message in messages}
-            data = KernelData(name=problem.id, problem=problem, prompt=said["user"], system_prompt=said.get("system"))
+            prompt = {"prompt": said["user"], "system_prompt": said.get("system")}
+            data = KernelData(name=problem.id, problem=problem, tools=grader.settings.tools, **prompt)
             yield KernelTask(data, self.config.task)
 
 
@@ -65,8 +69,9 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
                     episode.abort()
                     break
                 cut_off, length = call.finish_reason == "length", call.usage.completion_tokens if call.usage else 0
-                await episode.step(Completion(reply_text(reply.model_dump(), cut_off), [], None, cut_off), length)
-                feedback = episode.messages[-1]["content"]
+                completion = Completion(reply_text(reply.model_dump(), cut_off), [], None, cut_off)
+                await episode.step(completion.as_sent(message_to_wire(reply)), length)
+                feedback = [*itertools.takewhile(lambda m: m["role"] != "assistant", episode.messages[::-1])][::-1]
         [reward] = await episode_rewards([episode.turns], grader.settings)
         if reward is None:
             raise HostError("The episode has no reward, since a turn was unscored, aborted or ignored.")
@@ -75,19 +80,20 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
 
 
 class ChatHarness(vf.Harness[vf.HarnessConfig]):
-    """One request for each turn. verifiers's `null` harness would install a program, and start it for every turn."""
+    """One request for each reply. verifiers's `null` harness would install a program, and start it for every reply."""
 
     APPENDS_SYSTEM_PROMPT = SUPPORTS_RESUME = True
     EXECUTES_CODE = NEEDS_CONTAINER = False
 
     async def launch(
-        self, ctx: Any, trace: Any, runtime: Any, endpoint: str, secret: str, mcp_urls: Any, data: vf.TaskData
+        self, ctx: Any, trace: Any, runtime: Any, endpoint: str, secret: str, mcp_urls: Any, data: KernelData
     ) -> vf.ProgramResult:
         system, prompt = self.resolve_prompt(data)
         messages = [{"role": "system", "content": system}] if system else []
         messages += [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(message_to_wire, prompt)
+        body = {"model": ctx.model, "messages": messages} | ({"tools": SCHEMAS} if data.tools else {})
         async with httpx.AsyncClient(
             timeout=None, trust_env=False, headers={"Authorization": f"Bearer {secret}"}
         ) as http:
-            answer = await http.post(f"{endpoint}/chat/completions", json={"model": ctx.model, "messages": messages})
+            answer = await http.post(f"{endpoint}/chat/completions", json=body)
         return vf.ProgramResult(exit_code=int(answer.is_error), stdout="", stderr=answer.text)

@@ -101,4 +101,6 @@ def _worker(settings: str) -> _Worker:
     """Lasts as long as the process, since verl never says that it is done."""
     grader = BlockingGrader(**json.loads(settings))
     require_shared(grader.settings, "reward_kwargs.scorer")
+    if grader.settings.tools:
+        raise InputError("compute_score cannot answer tool calls. For tools, use the agent loop.")
     return _Worker(grader.__enter__())

@@ -1,7 +1,7 @@
 """Whole episodes in verl, as one of its agent loops.
 
-Each turn is a sequence of its own, with the tokens that were sampled, so earlier reasoning takes up no context. verl
-gives all of an episode's turns one reward. It plays a group in one process, so the episodes wait for each other, and
+Each reply is a sequence of its own, with the tokens that were sampled, so earlier reasoning takes up no context. verl
+gives all of an episode's replies one reward. It plays a group in one process, so the episodes wait for each other, and
 are then tied and credited as they are for Atropos.
 """
 
@@ -59,8 +59,8 @@ class AgentLoop:
         group.playing += 1
         try:
             grader, rollout = await worker_grader(self._settings, "settings.scorer"), self._rollout
-            if grader.settings.max_turns > 1 and not self._takes_turns:
-                raise InputError("Several turns need verl's trainer.use_v1=true.")
+            if (grader.settings.max_turns > 1 or grader.settings.tools) and not self._takes_turns:
+                raise InputError("Several turns, and tools, need verl's trainer.use_v1=true.")
             problem = read_problem(row["reward_model"]["ground_truth"])
             limit = min(filter(None, (rollout.max_model_len, rollout.prompt_length + rollout.response_length)))
             episode = grader.episode(problem, self._tokenizer, messages=row["raw_prompt"], context_tokens=limit)
@@ -84,9 +84,9 @@ class AgentLoop:
         return outputs if len(outputs) > 1 else outputs[0]
 
     async def _play(self, episode: Episode, sampling: dict[str, Any]) -> list[dict[str, Any]]:
-        """The fields of verl's output for each turn."""
+        """The fields of verl's output for each reply."""
         request = uuid.uuid4().hex  # one for all turns, which keeps them on the server that has cached the task
-        turns = []
+        turns: list[dict[str, Any]] = []
         while not episode.done:
             start, prompt = time.monotonic(), episode.prompt
             output = await self._sampler.generate(
@@ -95,18 +95,19 @@ class AgentLoop:
                 sampling_params=sampling | {"max_tokens": episode.max_tokens},
             )
             sampled, aborted = time.monotonic(), output.stop_reason in ("abort", "aborted")
-            turn = episode.abort() if aborted else await episode.step_tokens(output.token_ids, output.log_probs)
+            own = [] if aborted else output.token_ids
+            await episode.step_tokens(own, output.log_probs)
             # verl puts the reward on a response's last token, so it needs one even where none was sampled.
             tokens = list(output.token_ids) or prompt.tokens[-1:]
             turns.append(
                 {
                     "prompt_ids": prompt.tokens,
                     "response_ids": tokens,
-                    "response_mask": [int(turn.length > 0)] * len(tokens),
+                    "response_mask": [int(len(own) > 0)] * len(tokens),
                     "response_logprobs": output.log_probs
                     or ([0.0] * len(tokens) if sampling.get("logprobs") else None),
                     "routed_experts": output.routed_experts,
-                    "num_turns": 2 * prompt.turn,  # verl counts both speakers
+                    "num_turns": 2 * (len(turns) + 1),  # verl counts both speakers
                     "metrics": {"generate_sequences": sampled - start, "compute_score": time.monotonic() - sampled},
                     "extra_fields": dict(output.extra_fields),
                 }

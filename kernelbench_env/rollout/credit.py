@@ -33,7 +33,7 @@ async def _tied_reward(turn: Turn, tied: Verdict, settings: EnvSettings) -> floa
     if turn.reward is None or tied == turn.verdict:  # the user's function may be slow
         return turn.reward
     context = RewardContext(turn.problem, turn.completion.text, turn.prompt.turn)
-    return await reward(tied, settings, context, turn.length / settings.max_token_length)
+    return await reward(tied, settings, context, turn.length / settings.tokens_per_turn)
 
 
 def credits(episodes: Sequence[Sequence[float | None]], settings: EnvSettings) -> list[list[float | None]]:

@@ -71,7 +71,8 @@ def _likeness(data: Mapping[str, Any], group: Group) -> tuple[bool, int, int]:
 
 
 def _tokens(row: Attempt) -> tuple[int, ...]:
-    return (*row.turn.prompt.tokens, *row.turn.completion.tokens)
+    prompt, completion = row.turn.replies[-1]
+    return (*prompt.tokens, *completion.tokens)
 
 
 def _rescored(source: Group, data: dict[str, Any], rows: Sequence[Attempt | None]) -> Outcome:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelbench_env.rollout.credit import credits, tied_rewards
-from kernelbench_env.rollout.episode import Turn
+from kernelbench_env.rollout.episode import Turn, joined
 from kernelbench_env.runs.records import DropCause, Outcome, Sample
+from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Status
 
-# What Atropos trainers expect at the positions of the prompt.
+# What Atropos trainers expect at the positions of the prompt, and of tools' results.
 _MASKED_TOKEN = -100
 _MASKED_LOGPROB = 1.0
 
@@ -104,17 +105,26 @@ def _group(
 def _scored_data(
     attempts: Sequence[Attempt], scores: list[float], zero_advantage: list[bool], settings: EnvSettings
 ) -> dict[str, Any]:
-    pairs = [(attempt.turn.prompt, attempt.turn.completion) for attempt in attempts]
-    logprobs = [[_MASKED_LOGPROB] * len(p.tokens) + c.logprobs for p, c in pairs if c.logprobs is not None]
+    turns = [attempt.turn for attempt in attempts]
+    rows = [joined(turn.replies) for turn in turns]
+    exact = all(reply.completion.logprobs is not None for turn in turns for reply in turn.replies)
     top_k = {"top_k": settings.top_k} if settings.top_k else {}
-    conversations = [[*p.messages, {"role": "assistant", "content": c.text}] for p, c in pairs]
     return {
-        "tokens": [p.tokens + c.tokens for p, c in pairs],
-        "masks": [[_MASKED_TOKEN] * len(p.tokens) + c.tokens for p, c in pairs],
+        "tokens": [tokens for tokens, _, _ in rows],
+        "masks": [_masked(tokens, mask, _MASKED_TOKEN) for tokens, mask, _ in rows],
         "scores": scores,
-        "inference_logprobs": logprobs if len(logprobs) == len(pairs) else None,
+        "inference_logprobs": [_masked(own, mask, _MASKED_LOGPROB) for _, mask, own in rows] if exact else None,
         "overrides": [{"set_advantage_to_zero": True} if zero else {} for zero in zero_advantage],
         "group_overrides": {},  # Atropos loses the group if this is None
         "generation_params": {"temperature": settings.temperature, "top_p": settings.top_p} | top_k,
-        "messages": conversations if settings.include_messages else None,
+        "messages": list(map(_conversation, turns)) if settings.include_messages else None,
     }
+
+
+def _masked(values: Sequence[float], mask: Sequence[int], masked: float) -> list[float]:
+    return [value if sampled else masked for value, sampled in zip(values, mask, strict=True)]
+
+
+def _conversation(turn: Turn) -> list[Message]:
+    steps = [message for step in turn.steps for message in step.messages()]
+    return [*turn.prompt.messages, *steps, {"role": "assistant", "content": turn.completion.text}]

@@ -67,7 +67,8 @@ class Player:
         first = replace(first, episode=first.episode + number)
         episode = Episode(problem, first, self.context, self.scorer, self.config)
         while True:
-            turn = await episode.step(completion)
+            while not (turn := await episode.step(completion)):
+                [completion] = await self._sample(episode.prompt, 1, rollout)
             sample = Sample(
                 rollout=rollout.id,
                 turn=turn.prompt.turn,
@@ -82,11 +83,13 @@ class Player:
                 problem_sizes=rollout.sizes,
                 level=problem.level,
                 messages=turn.prompt.messages,
-                text=completion.text,
+                tools=bool(turn.prompt.tools),
+                steps=list(turn.steps),
+                text=turn.completion.text,
                 file=completion.file,
                 prompt_tokens=len(turn.prompt.tokens),
                 completion_tokens=turn.length,
-                cut_off=completion.cut_off,
+                cut_off=turn.completion.cut_off,
                 final=episode.done,
                 verdict=turn.verdict,
                 reward=turn.earned,

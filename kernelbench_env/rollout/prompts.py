@@ -17,7 +17,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
-from kernelbench_env.runs.records import Message
+from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.sizes import free_sizes, has_workloads
 from kernelbench_env.submission import extract_code, strip_reasoning
@@ -112,6 +112,8 @@ class Prompts:
         for verdict, cut_off in itertools.product(_probe_verdicts(), (False, True)):
             try:
                 self.following([], "", verdict, cut_off)
+                self.following([], "", verdict, cut_off, faster=verdict if verdict.speedup else None)
+                self.result(verdict)
             except InputError as error:
                 case = f"a `{verdict.status}` verdict" + (", for an answer that was cut off" if cut_off else "")
                 raise InputError(f"{error}\nIt was tried on {case}.") from error
@@ -136,8 +138,13 @@ class Prompts:
         verdict: Verdict,
         cut_off: bool = False,
         control_tokens: Sequence[str] = (),
+        faster: Verdict | None = None,
     ) -> list[Message]:
-        return _following(self._templates, messages, completion, verdict, cut_off, control_tokens)
+        return _following(self._templates, messages, completion, verdict, cut_off, control_tokens, faster)
+
+    def result(self, verdict: Verdict) -> str:
+        """What a tool gives."""
+        return self._templates.render("tool.jinja", _shown(verdict))
 
 
 def about(problem: Problem, messages: Sequence[Message], control_tokens: Sequence[str] = ()) -> list[Message]:
@@ -181,17 +188,23 @@ def _following(
     verdict: Verdict,
     cut_off: bool,
     control_tokens: Sequence[str] = (),
+    faster: Verdict | None = None,
 ) -> list[Message]:
-    if verdict.status is Status.UNSCORED:  # its feedback describes our failure, which is not for the model
-        verdict = verdict.model_copy(update={"feedback": ""})
-    notable = sorted((spot for spot in verdict.hotspots if spot.share >= _LEAST_SHARE), key=lambda spot: -spot.share)
-    variables = {"verdict": verdict, "cut_off": cut_off, "hotspots": notable[:_HOTSPOTS]}
+    variables = _shown(verdict) | {"cut_off": cut_off, "faster": faster}
+    said = verdict.model_dump_json().replace('\\"', '"')  # some control tokens hold a quote
     answer, feedback = _as_remembered(completion), templates.render("feedback.jinja", variables)
     return [
         *messages,
         {"role": "assistant", "content": as_text(answer, answer, control_tokens)},
-        {"role": "user", "content": as_text(feedback, verdict.model_dump_json(), control_tokens)},
+        {"role": "user", "content": as_text(feedback, said, control_tokens)},
     ]
+
+
+def _shown(verdict: Verdict) -> dict[str, Any]:
+    """A template's variables. Expected values are not for the model, nor is the text that describes our failure."""
+    hidden = ("values", "feedback", "findings") if verdict.status is Status.UNSCORED else ("values",)
+    notable = sorted((spot for spot in verdict.hotspots if spot.share >= _LEAST_SHARE), key=lambda spot: -spot.share)
+    return {"verdict": verdict.model_copy(update=dict.fromkeys(hidden, "")), "hotspots": notable[:_HOTSPOTS]}
 
 
 def _as_remembered(completion: str) -> str:

@@ -16,6 +16,7 @@ from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
+_PLAYED_UNDER = ("problems", "dataset", "group_size", "eval_samples", "max_token_length", "tools", "max_tool_calls")
 _HARDWARE = ("scorer", "devices", "gpu_type")
 
 
@@ -23,13 +24,11 @@ def adopt_settings(env: EnvSettings, saved: Saved) -> None:
     """Fills in what the user left out, so that by default every answer is played, and graded as it was."""
     turns = max(len(episode) for episodes in saved.episodes.values() for episode in episodes)
     found: dict[str, Any] = {"problems": ",".join(saved.episodes), "max_turns": turns}
+    if calls := max(sum(len(step.calls) for step in answer.steps) for answer in saved.answers):
+        found |= {"tools": True, "max_tool_calls": calls}
     if run := saved.run:
         before = run.graded_under
-        found |= {
-            key: before[key]
-            for key in ("problems", "dataset", "group_size", "eval_samples", "max_token_length", *GRADING_SETTINGS)
-            if key in before
-        }
+        found |= {key: before[key] for key in (*_PLAYED_UNDER, *GRADING_SETTINGS) if key in before}
         if saved.answers[0].phase == "eval" and before.get("eval_problems"):
             found["problems"] = before["eval_problems"]
             found["dataset"] = before.get("eval_dataset") or found.get("dataset", env.dataset)

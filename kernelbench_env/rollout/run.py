@@ -78,7 +78,7 @@ class Run:
         )
 
     def worst_group_seconds(self) -> float:
-        """At each turn one slow request, then every sample in flight using up its deadlines, with its retry."""
+        """For each reply one slow request, then every sample in flight using up its deadlines, with its retry."""
         env = self.config.env
         samples = self.workers * env.group_size
         judges = self.scorer.device.count
@@ -87,7 +87,7 @@ class Run:
         building = math.ceil(samples / builders) * env.build_timeout
         running = math.ceil(samples / judges) * env.run_timeout
         request = max(server.timeout for server in self.config.servers)
-        return env.max_turns * (request + ATTEMPTS * (building + running))
+        return env.max_turns * env.replies_per_turn * (request + ATTEMPTS * (building + running))
 
     def rollouts_per_pass(self, problem: Problem, episodes: int) -> int:
         """One, or as many as it takes to replay all that was saved."""

@@ -16,6 +16,7 @@ from kernelbench_env.inference.replay import Replay
 from kernelbench_env.inference.saved import Line, Saved, as_episodes, read_saved
 from kernelbench_env.inference.servers import InferenceServer, ServerPool
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
+from kernelbench_env.inference.tool_syntax import ToolSyntax
 from kernelbench_env.languages import language_for
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import Split, load_problems
@@ -70,6 +71,12 @@ def check_prompts(env: EnvSettings, split: Split, gpu: bool) -> None:
     prompts = Prompts(env, device, env.prompts, env.upstream_prompt)
     for problem in (*split.train, *split.held_out):
         prompts.messages(problem)
+
+
+def check_tools(config: Config) -> None:
+    """For a model that is named, before its server is started."""
+    if config.env.tools and (name := _tokenizer_name(config) or config.servers[0].model_name):
+        ToolSyntax(ChatTokenizer(name, config.env.thinking_mode)).require_parser()
 
 
 @asynccontextmanager
@@ -166,6 +173,7 @@ async def _connect(servers: Sequence[InferenceServer], config: Config, command: 
     for server in servers:
         await server.identify()
     tokenizer = await servers[0].load_tokenizer(_tokenizer_name(config))
+    syntax = ToolSyntax(tokenizer) if env.tools else None
     temperature = env.temperature_of("eval" if command == "evaluate" else "train")
     for server in servers:
         apis.append(
@@ -174,6 +182,8 @@ async def _connect(servers: Sequence[InferenceServer], config: Config, command: 
         logger.info("Sampling %s from %s, through its %s API.", server.models.chosen, server.connection.url, apis[-1])
         if complaint := server.models.complaint():
             logger.warning("%s answers, but %s", server.connection.url, complaint)
+        if syntax and apis[-1] != "chat":
+            syntax.require_parser()
         if apis[-1] != "chat" and command != "evaluate":
             await check_logprobs(server, env)
     if "chat" in apis:

@@ -77,7 +77,8 @@ def _unlike(a: Results, b: Results) -> Iterator[str]:
     first, second = (
         run.state.graded_under | {"device": run.state.device, "version": run.state.version} for run in (a, b)
     )
-    for key in ("device", "version", *GRADING_SETTINGS, "max_turns", *RewardSettings.model_fields):
+    played = ("max_turns", "tools", "max_tool_calls")
+    for key in ("device", "version", *GRADING_SETTINGS, *played, *RewardSettings.model_fields):
         if key in first and key in second and first[key] != second[key]:  # an earlier release did not store them all
             yield f"B's {key} is {second[key]}, and A's is {first[key]}."
     if len({sample.phase for run in (a, b) for sample in run.samples}) > 1:

@@ -39,8 +39,8 @@ def of_whole_rollouts(samples: Sequence[Sample], episodes: int) -> list[Sample]:
 
 def estimates(samples: Iterable[Sample]) -> dict[str, Estimate]:
     """By name: `compile_rate`, `correctness`, `fast_P`, `geomean_speedup`, `geomean_own_speedup`, `mean_own_share`,
-    `mean_reward`, `cut_off`, `pass@K` and, where episodes have several turns, `best_of_turns/...`. A figure with
-    nothing to average is absent.
+    `geomean_worst_workload`, `mean_reward`, `cut_off`, `pass@K` and, where episodes have several turns,
+    `best_of_turns/...`. A figure with nothing to average is absent.
     """
     scored = _scored(samples)
     problems = list(observations(scored, len({sample.turn for sample in scored}) > 1).values())
@@ -132,6 +132,7 @@ def _observations(samples: Sequence[Sample], several_turns: bool) -> dict[str, l
     return {
         "compile_rate": [_compiled(verdict) for verdict in verdicts],
         **_of_speedups([v.speedup or 0 for v in verdicts], [v.own_speedup or 0 for v in verdicts]),
+        "geomean_worst_workload": [math.log(min(w.speedup for w in v.workloads)) for v in verdicts if v.workloads],
         "mean_own_share": [verdict.own_share for verdict in verdicts if verdict.own_share is not None],
         "mean_reward": [sample.reward for sample in samples if sample.reward is not None],
         "cut_off": [sample.cut_off for sample in samples],

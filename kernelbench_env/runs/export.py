@@ -19,9 +19,10 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.resources import replacing, writing
 from kernelbench_env.rewards import credit_of
 from kernelbench_env.runs.problems import problems_of
-from kernelbench_env.runs.records import Message, Outcome, Sample
+from kernelbench_env.runs.records import Outcome, Sample
 from kernelbench_env.runs.standalone import standing_alone
 from kernelbench_env.runs.state import read_records
+from kernelbench_env.runs.tool_calls import SCHEMAS, Message
 from kernelbench_env.sizes import resized
 from kernelbench_env.submission import extract_code, strip_reasoning
 from kernelbench_env.verdict import Verdict
@@ -55,7 +56,20 @@ class Criteria:
         return older_than_own_speed or credit_of(verdict) >= _LEAST_CREDIT
 
     def reply(self, text: str) -> list[Message]:
-        return [{"role": "assistant", "content": text if self.reasoning else strip_reasoning(text).strip()}]
+        return [{"role": "assistant", "content": self._said(text)}]
+
+    def exchanges(self, sample: Sample, answer: str) -> Iterator[tuple[list[Message], list[Message]]]:
+        """Each well-formed reply with its prompt, and the answer last. So tools' results are only ever in a prompt."""
+        prompt = sample.messages
+        for step in sample.steps:
+            messages = step.model_copy(update={"text": self._said(step.text)}).messages(parsed=True)
+            if all(call.verdict for call in step.calls):
+                yield prompt, messages[:1]
+            prompt = prompt + messages
+        yield prompt, self.reply(answer)
+
+    def _said(self, text: str) -> str:
+        return text if self.reasoning else strip_reasoning(text).strip()
 
 
 class Completer:
@@ -99,8 +113,9 @@ def export_sft(run_dir: Path, path: Path, criteria: Criteria, completer: Complet
     measured = all(sample.verdict.own_speedup for sample in _samples(run_dir) if criteria.teaches(sample))
     rows = (
         {
-            "prompt": sample.messages,
-            "completion": criteria.reply(text),
+            "prompt": prompt,
+            "completion": completion,
+            **({"tools": SCHEMAS} if sample.tools else {}),
             "problem": sample.problem,
             "turn": sample.turn,
             "speedup": sample.verdict.speedup,
@@ -109,6 +124,7 @@ def export_sft(run_dir: Path, path: Path, criteria: Criteria, completer: Complet
         }
         for sample in _samples(run_dir)
         if criteria.teaches(sample) and (text := completer.text(sample)) is not None
+        for prompt, completion in criteria.exchanges(sample, text)
     )
     return _write_rows(path, _distinct(rows, "prompt", "completion"))
 
@@ -125,9 +141,11 @@ def export_preferences(run_dir: Path, path: Path, criteria: Criteria, completer:
             halves[number] = sample
             if number == max(pair):
                 chosen, rejected = (halves.pop(half) for half in pair)
+                *_, (prompt, answer) = criteria.exchanges(chosen, completer.text(chosen) or chosen.text)
                 yield {
-                    "prompt": chosen.messages,
-                    "chosen": criteria.reply(completer.text(chosen) or chosen.text),
+                    "prompt": prompt,
+                    **({"tools": SCHEMAS} if chosen.tools else {}),
+                    "chosen": answer,
                     "rejected": criteria.reply(rejected.text),
                     "problem": chosen.problem,
                     "chosen_reward": chosen.reward,
@@ -179,7 +197,7 @@ def _pairs(run_dir: Path, criteria: Criteria, completer: Completer) -> dict[int,
         name = (sample.rollout, sample.turn, sample.episode)
         if (reward := tied.get(name, sample.reward)) is None or not criteria.covers(sample):
             continue
-        key, entry = _digest(sample.rollout, sample.messages), (reward, number)
+        key, entry = _digest(sample.rollout, sample.messages, [s.messages() for s in sample.steps]), (reward, number)
         if criteria.teaches(sample) and completer.text(sample) is not None:
             best[key] = max(best.get(key, entry), entry)
         # Until its group's speeds are tied, a correct kernel may be behind by noise alone.

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _FIXED = (
     *("problems", "eval_fraction", "eval_problems", "replay", "regrade", "tokenizer_name", "group_size", "max_turns"),
     *("language", "protocol", "precision", "baseline", "shapes", "gradients", "weights"),
-    *("turn_credit", "turn_discount", "tie_errors"),
+    *("turn_credit", "turn_discount", "tie_errors", "tools", "max_tool_calls"),
     *RewardSettings.model_fields,
 )
 _FIXED_IN_EVALUATE = (

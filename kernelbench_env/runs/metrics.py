@@ -30,6 +30,7 @@ class Tally:
         self._signals: Counter[bool] = Counter()
         self._faster_than: Counter[float] = Counter()
         self._speedups, self._own_speedups, self._own_shares = _Mean(), _Mean(), _Mean()
+        self._worst_workloads, self._tool_calls = _Mean(), _Mean()
         self._reward = 0.0
         self._cut_off = 0
         self._tokens = 0
@@ -44,6 +45,10 @@ class Tally:
             self._own_speedups.add(math.log(verdict.own_speedup))
         if verdict.own_share is not None:
             self._own_shares.add(verdict.own_share)
+        if verdict.workloads:
+            self._worst_workloads.add(math.log(min(workload.speedup for workload in verdict.workloads)))
+        if sample.tools:
+            self._tool_calls.add(sum(len(step.calls) for step in sample.steps))
         self._reward += sample.reward or 0
         self._cut_off += sample.cut_off
         self._tokens += sample.completion_tokens
@@ -64,11 +69,14 @@ class Tally:
             metrics["mean_reward"] = self._reward / scored
             metrics["correctness"] = self.statuses[Status.CORRECT] / scored
             metrics |= {f"fast_{p}": self._faster_than[p] / scored for p in FAST_P}
-        for name, logarithms in (("geomean_speedup", self._speedups), ("geomean_own_speedup", self._own_speedups)):
-            if logarithms.count:
-                metrics[name] = math.exp(logarithms.value)
-        if self._own_shares.count:
-            metrics["mean_own_share"] = self._own_shares.value
+        logs = {
+            "speedup": self._speedups,
+            "own_speedup": self._own_speedups,
+            "worst_workload": self._worst_workloads,
+        }
+        metrics |= {f"geomean_{name}": math.exp(mean.value) for name, mean in logs.items() if mean.count}
+        means = {"mean_own_share": self._own_shares, "tool_calls": self._tool_calls}
+        metrics |= {name: mean.value for name, mean in means.items() if mean.count}
         if total:
             metrics["cut_off"] = self._cut_off / total
             metrics["completion_tokens"] = self._tokens / total

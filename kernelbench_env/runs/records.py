@@ -10,9 +10,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from kernelbench_env.runs.tool_calls import Message, Step
 from kernelbench_env.verdict import Record, Verdict
 
-Message = dict[str, str]
 Phase = Literal["train", "eval"]
 
 
@@ -52,6 +52,8 @@ class Sample(Stored):
     )
     level: int | None = None
     messages: list[Message] = Field(default_factory=list, description="The prompt.")
+    tools: bool = Field(False, description="The prompt offered them.")
+    steps: list[Step] = Field(default_factory=list, description="The replies that called tools, before the answer.")
     text: str
     file: str | None = Field(None, description="The name of the kernel file that a replay read it from.")
     prompt_tokens: int = 0

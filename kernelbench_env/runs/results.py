@@ -30,7 +30,7 @@ def read_run(run_dir: Path, keep_text: bool = False) -> tuple[RunState, list[Sam
 
 def _figures_of(sample: Sample) -> Sample:
     verdict = sample.verdict.model_copy(update={"feedback": "", "hotspots": (), "left_to_torch": (), "evidence": None})
-    return sample.model_copy(update={"messages": [], "text": "", "verdict": verdict})
+    return sample.model_copy(update={"messages": [], "steps": [], "text": "", "verdict": verdict})
 
 
 def read_results(run_dir: Path, phase: Phase = "eval", step: int | None = None, keep_text: bool = False) -> Results:

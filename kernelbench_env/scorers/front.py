@@ -67,7 +67,7 @@ class Front(ABC):
 
     async def score(self, problem: Problem, completion: str, depth: Depth = "grade") -> Verdict:
         verdict = await self._score(problem, completion, depth)
-        self._counts["verdicts"] += 1
+        self._counts["verdicts" if depth == "grade" else "tool_calls"] += 1
         settings = self._settings.model_dump(include={"protocol", "precision", "baseline"})
         return verdict.model_copy(update={"device": self.device.name, "depth": depth, **settings})
 
@@ -80,6 +80,7 @@ class Front(ABC):
             "verdicts": counts["verdicts"],
             "verdicts_per_minute": 60 * counts["verdicts"] / (time.monotonic() - self._started),
             "verdicts_reused": counts["reused"],
+            "tool_calls": counts["tool_calls"],
             "in_flight": counts["in_flight"],
             "devices_in_service": sum(state != OUT_OF_SERVICE for state in self.device_states().values()),
         }
@@ -110,7 +111,7 @@ class Front(ABC):
             return Verdict(status=Status.COMPILE_ERROR, feedback=f"The code is over {MAX_CODE_CHARS} characters.")
         key = (problem.digest, hashlib.sha256(code.encode(errors="replace")).digest(), depth)
         reused = key in self._verdicts
-        self._counts["reused"] += reused
+        self._counts["reused"] += reused and depth == "grade"
         self._counts["in_flight"] += 1
         try:
             verdict = await self._share(self._verdicts, key, lambda: self._grade(problem, code, completion, depth))

@@ -48,6 +48,8 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
         description="A turn gets the `discounted` sum of its own and later rewards, or the episode's `best`.",
     )
     turn_discount: float = Field(0.4, ge=0, le=1, description="What a reward is worth to the turn before it.")
+    tools: bool = Field(False, description="Let the model call `compile`, `test` and `profile` before it answers.")
+    max_tool_calls: int = Field(4, ge=1, description="With `tools`, the most calls before each answer.")
     tie_errors: float = Field(
         2.0, ge=0, description="Speeds within this many standard errors are tied in a group. 0 switches that off."
     )
@@ -77,6 +79,15 @@ class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):
     @property
     def eval_episodes(self) -> int:
         return self.eval_samples or self.group_size
+
+    @property
+    def replies_per_turn(self) -> int:
+        return 1 + self.tools * self.max_tool_calls
+
+    @property
+    def tokens_per_turn(self) -> int:
+        """The most that the model can write."""
+        return self.replies_per_turn * self.max_token_length
 
     def temperature_of(self, phase: str) -> float:
         return self.temperature if phase != "eval" or self.eval_temperature is None else self.eval_temperature

@@ -326,6 +326,13 @@ def test_a_mistake_shows_before_anything_starts(arguments, tmp_path, capsys, cha
     assert "Starting vLLM" not in said
 
 
+def test_a_model_without_tools_is_refused_before_anything_starts(arguments, tmp_path, run_dir, capsys):
+    model = write_tiny_model(tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    assert cli.main(arguments(model, script(tmp_path / "python", "exit 1"), tools=True)) == 2
+    assert "has no tools" in capsys.readouterr().err and not run_dir.exists()
+
+
 def test_a_card_that_vllm_leaves_too_little_of_is_refused(arguments, tiny_model, monkeypatch, capsys):
     monkeypatch.setattr(train, "visible_gpus", lambda: [Gpu("cuda:0", "GPU-0", "9.0", 0, 10 << 30)])
     assert cli.main([*arguments(tiny_model, "false"), "--train.vllm_args", "--gpu-memory-utilization 0.95"]) == 1

@@ -56,6 +56,16 @@ async def test_one_sequence_keeps_every_token_and_ends_when_the_context_is_full(
     assert "</think><|end|>\n<|user|>" in CHAT.decode(tokens) and "wrong<|end|>\n<|user|>" in CHAT.decode(tokens)
 
 
+async def test_a_correct_answer_hears_when_it_is_clearly_slower_than_an_earlier_one(fake_scorer):
+    async with open_grader(max_turns=9) as grader:
+        episode, told = grader.episode(RELU), []
+        for answer in ("correct 2", "correct 3", "wrong", "correct 2.99", "correct 1.5"):
+            await episode.step(answer)
+            told.append(episode.messages[-1]["content"])
+    assert ["slower" in feedback for feedback in told] == [False] * 4 + [True]
+    assert "slower than an earlier answer of yours, whose speedup was 3." in told[-1]
+
+
 async def test_mistakes_are_named(fake_scorer):
     async with open_grader() as grader:
         with pytest.raises(InputError, match="fills the context"):

@@ -6,6 +6,7 @@ import pytest
 
 from kernelbench_env.scorers.service.app import bind, create_app, serve
 from kernelbench_env.settings import load_config
+from tests.support.tools import calling
 
 TOKEN = "a-secret-for-this-test"
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
@@ -13,11 +14,16 @@ RELU = "starter/relu"
 
 
 @pytest.fixture
-async def url(fake_scorer):
+def more():
+    return {}
+
+
+@pytest.fixture
+async def url(fake_scorer, more):
     pytest.importorskip("openenv")
     from kernelbench_env.integrations.openenv import mount
 
-    config = load_config(None, {"env.problems": "starter", "env.max_turns": "3", "env.eval_fraction": "0.3"})
+    config = load_config(None, {"env.problems": "starter", "env.max_turns": "3", "env.eval_fraction": "0.3"} | more)
     app = create_app(fake_scorer, config.env.scoring(), token=TOKEN, add_routes=lambda a: mount(a, fake_scorer, config))
     with bind("127.0.0.1", 0, TOKEN) as listener:
         listener.listen()
@@ -32,6 +38,16 @@ def client(url, headers=HEADERS):
     from openenv.core import GenericEnvClient
 
     return GenericEnvClient(base_url=url, headers=headers)
+
+
+@pytest.mark.parametrize("more", [{"env.tools": "true"}])
+async def test_a_step_may_call_tools(url):
+    async with client(url) as env:
+        assert len((await env.reset(problem=RELU)).observation["tools"]) == 3
+        called = await env.step({"completion": "", "tool_calls": calling("test", "wrong Off by one.")["tool_calls"]})
+        assert (called.reward, called.done, called.observation["verdict"]) == (None, False, None)
+        assert "Off by one." in called.observation["messages"][-1]["content"]
+        assert (await env.step({"completion": "correct 3"})).reward == pytest.approx(0.825)
 
 
 async def test_an_episode_gives_feedback_and_rewards_turn_by_turn(url):

@@ -108,6 +108,17 @@ async def test_a_group_plays_two_turns_side_by_side(args, source, fake_scorer):
     assert "one.<|end|>\n<|user|>\nYour solution's output is wrong.\nOff by one." in TOKENIZER.decode(response)
 
 
+async def test_tool_calls_are_answered_and_their_results_masked(args, source, monkeypatch):
+    replies = ("<tool_call>{", "correct 2")
+    monkeypatch.setitem(globals(), "SCRIPT", [replies])
+    args.kernelbench |= {"tools": True, "max_turns": 1}
+    sample = await slime.generate(args, source.get_samples(1)[0][0], {"max_new_tokens": 50})
+    response = sample.tokens[-sample.response_length :]
+    own = [token for token, sampled in zip(response, sample.loss_mask, strict=True) if sampled]
+    assert TOKENIZER.decode(own) == "<|end|>".join([*replies, ""]) and sample.reward == pytest.approx(2.3)
+    assert "could not be read" in TOKENIZER.decode(response)
+
+
 async def test_an_episode_that_slime_stops_comes_back_untouched(args, source, fake_scorer):
     state, score = rollout.GenerateState(args), fake_scorer.score
     fake_scorer.score = lambda *asked: setattr(state, "aborted", True) or score(*asked)

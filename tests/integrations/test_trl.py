@@ -7,6 +7,7 @@ from kernelbench_env.integrations.trl import make_dataset, make_reward, make_rol
 from kernelbench_env.problems import load_problems
 from kernelbench_env.submission import extract_code
 from kernelbench_env.verdict import Status, Verdict
+from tests.support.tools import call
 
 pytestmark = pytest.mark.slow
 
@@ -162,6 +163,20 @@ def test_a_grpo_step_plays_two_turns_and_trains_only_what_was_sampled(grpo, fake
     first, tied, wrong, unscored = trainer._logs["advantages"]
     assert first == tied > 0 > wrong and unscored == pytest.approx(0, abs=1e-5)
     assert trainer.state.log_history[0]["kernel/correct"] == 0.25 and fake_scorer.most_at_once == 4
+
+
+def test_a_rollout_answers_tool_calls_and_masks_their_results(grpo, tmp_path):
+    with BlockingGrader(problems="starter", prompts=tmp_path, tools=True, max_token_length=6) as grader:
+        trainer, dataset = grpo(grader, ["wrong"]), make_dataset(grader)
+        ids = [trainer.processing_class.encode(f"{text}<|end|>") for text in (call("none", ""), "Here.")]
+        replies = iter(ids)
+        trainer._generate_single_turn = lambda *_: ([next(replies)], None, None)
+        played = make_rollout(grader, dataset)([dataset[0]["prompt"]], trainer)
+        [tokens], [mask] = played["completion_ids"], played["env_mask"]
+        assert [token for token, own in zip(tokens, mask, strict=True) if own] == ids[0] + ids[1]
+        assert "no tool named none" in trainer.processing_class.decode(tokens)
+        with pytest.raises(InputError, match="rollout_func"):
+            make_reward(grader)(["correct"], [A])
 
 
 def test_a_rollouts_mistakes_are_named(grpo, tmp_path):

@@ -1,4 +1,4 @@
-"""verifiers's own loader, agent and client, against a scripted chat API. Skipped unless verifiers is installed."""
+"""verifiers's own loader, agent and client, against a scripted chat API. .ci/verifiers installs it."""
 
 import asyncio
 
@@ -9,6 +9,7 @@ from aiohttp.test_utils import TestServer as Server
 from kernelbench_env.errors import InputError
 from kernelbench_env.integrations import workers
 from kernelbench_env.tasks import SharedCalls
+from tests.support.tools import calling
 
 vf = pytest.importorskip("verifiers.v1")
 
@@ -28,9 +29,11 @@ def play(fake_scorer, monkeypatch):
 
     async def answer(request):
         body = await request.json()
-        turn = sum(message["role"] == "user" for message in body["messages"])
+        turn = sum(message["role"] in ("user", "tool") for message in body["messages"])
         text, _, reason = body["model"].split(",")[turn - 1].partition("@")
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason or "stop"}
+        if reason in [tool["function"]["name"] for tool in body.get("tools", ())]:
+            choice |= {"message": calling(reason, text), "finish_reason": "tool_calls"}
         usage = {"prompt_tokens": 1, "completion_tokens": len(text), "total_tokens": 1 + len(text)}
         fields = {"id": "1", "object": "chat.completion", "created": 0, "model": body["model"], "usage": usage}
         return web.json_response(fields | {"choices": [choice]}, status=400 if reason == "refused" else 200)
@@ -56,6 +59,16 @@ async def test_two_turns_are_played_and_paid(play):
     assert system.role == "system" and "class Model" in task.content and "Off by one." in feedback.content
     assert trace.reward == pytest.approx(-0.17 + 0.4 * (2.3 - 0.09))
     assert trace.metrics == {"acc": 1, "speedup": 2}
+
+
+async def test_tool_calls_are_answered_and_only_the_answer_is_paid(play):
+    script = "wrong Off by one.@test,correct 9@profile,correct 2", "cheated@test", "correct@test," * 3
+    paid, cheat, silent = await play(*script, tools=True, max_tool_calls=2, max_turns=1)
+    assert [episode.ok for episode in (paid, cheat, silent)] == [True] * 3
+    assert [episode.traces[0].reward for episode in (paid, cheat, silent)] == [pytest.approx(2.3), 0, 0]
+    [branch] = paid.traces[0].branches
+    assert [message.role for message in branch.messages[2:]] == ["assistant", "tool"] * 2 + ["assistant"]
+    assert "Off by one." in branch.messages[3].content
 
 
 async def test_only_the_models_own_failures_are_paid_as_failures(play):

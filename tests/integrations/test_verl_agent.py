@@ -12,6 +12,7 @@ from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.integrations import verl_agent, workers
 from kernelbench_env.problems import load_problem
 from kernelbench_env.tasks import SharedCalls
+from tests.support.tools import call
 
 TOKENIZER = byte_tokenizer()
 ROW = {
@@ -44,9 +45,9 @@ class Sampler:
         )
 
 
-async def play(*samplers, prompt_length=2000, use_v1=True, tokenizer=TOKENIZER, **settings):
+async def play(*samplers, prompt_length=2000, response_length=50, use_v1=True, tokenizer=TOKENIZER, **settings):
     """One group, with an episode for each sampler. Kevin's reward is 0.3 more than the speedup."""
-    rollout = SimpleNamespace(prompt_length=prompt_length, response_length=50, max_model_len=None)
+    rollout = SimpleNamespace(prompt_length=prompt_length, response_length=response_length, max_model_len=None)
     config = SimpleNamespace(actor_rollout_ref=SimpleNamespace(rollout=rollout), trainer={"use_v1": use_v1}, data={})
     settings = {"scorer": "http://127.0.0.1:8400", "reward": "kevin", "max_turns": 2} | settings  # never reached
     loops = [verl_agent.AgentLoop(SimpleNamespace(config=config), each, tokenizer, settings) for each in samplers]
@@ -56,6 +57,16 @@ async def play(*samplers, prompt_length=2000, use_v1=True, tokenizer=TOKENIZER, 
 
 async def rewards(*episodes, **settings):
     return [turns[-1].reward_score for turns in await play(*(Sampler(*each) for each in episodes), **settings)]
+
+
+async def test_each_reply_of_a_tool_episode_is_a_sequence_with_the_answers_reward():
+    sampler = Sampler(call("test", "correct 9"), "correct 2")
+    [[called, answered]] = await play(sampler, tools=True, max_turns=1, response_length=200)
+    assert (
+        answered.prompt_ids[: len(called.prompt_ids + called.response_ids)] == called.prompt_ids + called.response_ids
+    )
+    assert "Status: correct" in TOKENIZER.decode(answered.prompt_ids)
+    assert called.reward_score == answered.reward_score == pytest.approx(2.3) and all(called.response_mask)
 
 
 async def test_each_turn_keeps_its_tokens_and_the_next_sees_the_feedback():

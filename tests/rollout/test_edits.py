@@ -6,7 +6,7 @@ import pytest
 
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.rollout.edits import reconciled, rows_of
-from kernelbench_env.rollout.episode import Turn
+from kernelbench_env.rollout.episode import Reply, Turn
 from kernelbench_env.rollout.groups import Attempt, make_groups
 from kernelbench_env.runs.records import Sample
 from kernelbench_env.settings import EnvSettings
@@ -19,9 +19,8 @@ async def played(*episodes):
     def attempt(episode, turn, token):
         place = {"rollout": "r", "problem": "p", "episode": episode, "turn": turn}
         sample = Sample(**place, text="", verdict=Verdict(status="wrong"), reward=token)
-        return Attempt(
-            Turn(None, Prompt("p", [], [0]), Completion("", [token], None, False), 1, sample.verdict, token), sample
-        )
+        reply = Reply(Prompt("p", [], [0]), Completion("", [token], None, False))
+        return Attempt(Turn(None, *reply, 1, sample.verdict, token, replies=[reply]), sample)
 
     attempts = [[attempt(n, turn, token) for turn, token in enumerate(tokens, 1)] for n, tokens in enumerate(episodes)]
     return await make_groups(attempts, 0, EnvSettings(group_size=len(episodes)))

@@ -37,6 +37,19 @@ async def test_the_overview_leaves_unscored_samples_out_of_its_shares(visit, run
     await page.get_by_text("1 problem, 0 unscored").wait_for()
 
 
+async def test_a_sample_shows_its_tool_calls_and_workloads(visit, tmp_path):
+    workloads = [{"sizes": {"rows": n}, "speedup": n, "kernel_ms": 1, "reference_ms": n} for n in (1.5, 6)]
+    steps = [{"calls": [{"name": "test", "code": HOSTILE, "verdict": {"status": "wrong"}, "result": "Off by one."}]}]
+    run = write_run(tmp_path / "run", [sample(3.0, {"workloads": workloads}, tools=True, steps=steps)])
+    page = await visit(write_report(run))
+    assert "Worst workload1.50\u00d7" in await page.text_content("main")
+    page = await visit(write_report(run), "view=sample&run=0&number=1")
+    await page.get_by_text("Call 1: test wrong").click()
+    assert await column(page, 1) == ["rows=1.5", "rows=6"]
+    text = await page.inner_text("main")
+    assert "Off by one." in text and HOSTILE in text
+
+
 async def test_from_a_problem_to_its_code_and_the_diff_between_turns(visit, run):
     page = await visit(write_report(run), "view=problems")
     assert await column(page, 1) == ["1/2", "1/19", "1/95", "2/1"]

@@ -8,7 +8,9 @@ from collections import defaultdict
 from typing import Any
 
 from kernelbench_env.runs.records import Sample
+from kernelbench_env.runs.tool_calls import Call, Step
 from kernelbench_env.submission import extract_code
+from kernelbench_env.verdict import Status
 
 MOST_SAMPLES = 60_000
 _ALL_PROSE_CHARS = 30_000_000
@@ -38,7 +40,7 @@ class Texts:
             return False
         detail = self._detail(sample)
         self._waiting[sample.problem][number] = detail
-        self._chars[sample.problem] += len(detail["code"]) + len(detail["text"])
+        self._chars[sample.problem] += len(detail["code"]) + len(detail["text"]) + len(str(detail["calls"]))
         if self._chars[sample.problem] >= _CHUNK_CHARS:
             self._flush(sample.problem)
         return True
@@ -63,10 +65,21 @@ class Texts:
             **sample.model_dump(include={"rollout", "episode", "cut_off", "file"}),
             "code": code,
             "text": "" if sample.text.strip() == code.strip() else _ends_of(prose, self._prose_chars),
+            "calls": [
+                (call.name, call.verdict and call.verdict.status, call.result, self._input(step, call))
+                for step in sample.steps
+                for call in step.calls
+            ],
+            "workloads": [workload.model_dump() for workload in verdict.workloads],
             "hotspots": [(hotspot.name, hotspot.share) for hotspot in verdict.hotspots],
             "left_to_torch": [(hotspot.name, hotspot.share) for hotspot in verdict.left_to_torch],
             "stages": list(verdict.stage_seconds.items()),
         }
+
+    def _input(self, step: Step, call: Call) -> str:
+        """A call's code is shortened like prose, unless it is the evidence of a cheat."""
+        text = step.text if call.code is None else call.code
+        return text if call.verdict and call.verdict.status is Status.CHEATED else _ends_of(text, self._prose_chars)
 
 
 def _ends_of(text: str, chars: int) -> str:

@@ -22,6 +22,7 @@ class Metrics:
         self.turned_away = Counter(f"{_PREFIX}_turned_away", "Requests that found the queue full.", registry=registry)
         self.abandoned = Counter(f"{_PREFIX}_abandoned", "Requests whose client left.", registry=registry)
         self._verdicts = Counter(f"{_PREFIX}_verdicts", "Verdicts sent.", ["status"], registry=registry)
+        self._calls = Counter(f"{_PREFIX}_tool_calls", "Results of tools.", ["depth", "status"], registry=registry)
         self._stages = Histogram(
             f"{_PREFIX}_stage_seconds", "A verdict's time by stage.", ["stage"], buckets=_BUCKETS, registry=registry
         )
@@ -29,6 +30,9 @@ class Metrics:
             self._verdicts.labels(status)
 
     def count(self, verdict: Verdict) -> None:
+        if verdict.depth != "grade":
+            self._calls.labels(verdict.depth, verdict.status).inc()
+            return
         self._verdicts.labels(verdict.status).inc()
         for stage, seconds in verdict.stage_seconds.items():
             self._stages.labels(stage).observe(seconds)

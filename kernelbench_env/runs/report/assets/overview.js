@@ -34,6 +34,7 @@ function headline() {
     figure("Correct", "correctness", percent, () => "on every call"),
     figure("fast_1", "fast_1", percent, () => "correct and faster"),
     figure("Mean speedup", "geomean_speedup", times, () => "geometric, if correct"),
+    runs.some((run) => summary(run).figures.geomean_worst_workload) && figure("Worst workload", "geomean_worst_workload", times, () => "its mean speedup"),
     hasOwn && figure("Mean own speedup", "geomean_own_speedup", times, (all) => `own share ${all.map((one) => percent(one.mean_own_share)).join(" vs ")}`),
     figure("Best speedup", "best_speedup", times, () => "of any one sample"),
   );

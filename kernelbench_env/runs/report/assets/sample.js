@@ -55,6 +55,21 @@ function sampleFigures(sample, detail) {
   return el("div", { class: "tiles" }, tiles);
 }
 
+function workloadsCard(workloads) {
+  const sizes = (one) => Object.entries(one.sizes).map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(", ");
+  const columns = [
+    { name: "Sizes", text: true, wrap: true, value: sizes },
+    { name: "Speedup", value: (one) => one.speedup, show: times },
+    { name: "Own speedup", value: (one) => one.own_speedup, show: times },
+    { name: "Kernel", value: (one) => one.kernel_ms, show: milliseconds },
+    { name: "Reference", value: (one) => one.reference_ms, show: milliseconds },
+  ];
+  return card("Workloads", "The figures above are their geometric means.", table(columns, workloads));
+}
+
+const callCard = ([name, status, result, code], at) =>
+  el("details", { class: "card" }, el("summary", {}, `Call ${at + 1}: ${name ?? "unreadable"} `, status && pill(status)), el("pre", {}, result), code && codeBlock(code));
+
 async function sampleBody(sample, detail, previous) {
   const earlier = previous && (await details(previous));
   const bars = (entries, format) =>
@@ -66,6 +81,8 @@ async function sampleBody(sample, detail, previous) {
   ];
   return [
     sample.feedback && card("Feedback", null, el("pre", {}, sample.feedback)),
+    detail.workloads.length > 0 && workloadsCard(detail.workloads),
+    detail.calls.map(callCard),
     earlier?.code && detail.code && card(`Changes since turn ${previous.turn}`, null, diffBlock(earlier.code, detail.code)),
     detail.code ? codeCard(sample, detail) : card("Completion", "It holds no submission.", el("pre", {}, detail.text)),
     detail.code && detail.text && folded("The rest of the completion", detail.text),

@@ -1,0 +1,97 @@
+"""Tool calls in a model's own syntax: its chat template writes them, and transformers's response parser reads them."""
+
+import copy
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from kernelbench_env import extras
+from kernelbench_env.errors import InputError
+from kernelbench_env.inference.policy import Completion, Prompt
+from kernelbench_env.inference.tokenizer import ChatTokenizer
+from kernelbench_env.runs.tool_calls import SCHEMAS, TOOLS, Call, Message, Step
+from kernelbench_env.submission import opened_reasoning
+
+_ASKED: Message = {"role": "user", "content": "."}
+
+
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of their common beginning."""
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+class ToolSyntax:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        """Raises InputError unless the chat template shows the tools, their calls and their results."""
+        self._tokenizer = tokenizer
+        step = Step(calls=(Call(id="call00000", name="test", code="probe_code", result="probe_result"),))
+        try:
+            shown = tokenizer.rendered([_ASKED, *step.messages(parsed=True)], SCHEMAS)
+        except InputError:
+            shown = ""
+        if not all(part in shown for part in (TOOLS["test"], "probe_code", "probe_result")):
+            raise InputError(
+                f"The chat template of {tokenizer.name} has no tools. Use a model that was made to call them, or set "
+                "--env.tools false."
+            )
+
+    @cached_property
+    def _template(self) -> Any:
+        """Few tokenizers bring their own yet, and TRL keeps one for each chat template that it knows."""
+        backend = self._tokenizer.backend
+        if own := getattr(backend, "response_template", None):
+            return own
+        extras.require("trl")
+        from trl.chat_template_utils import add_response_schema
+
+        try:
+            return add_response_schema(copy.copy(backend)).response_template
+        except ValueError:
+            return {"fields": {}}
+
+    def require_parser(self) -> None:
+        """Needed for sampled tokens. A chat API reads the calls itself."""
+        if "tool_calls" not in self._template["fields"]:
+            raise InputError(
+                f"Neither transformers nor TRL can read the tool calls of {self._tokenizer.name}. Give its tokenizer a "
+                "`response_template`, or for evaluation let the server read them, with --openai.api chat."
+            )
+
+    def read(self, prompt: Prompt, completion: Completion) -> Step | None:
+        """None if the reply calls no tool."""
+        whole = prompt.opening + self._tokenizer.decode(completion.tokens)  # some calls end with the end token
+        try:
+            message = self._tokenizer.backend.parse_response(whole, self._template, prefix="")
+        except (ValueError, TypeError, KeyError, RecursionError) as error:  # its own message quotes the whole call
+            return Step(text=completion.text, calls=(Call.unreadable(str(error.__cause__ or "it is malformed")),))
+        if not message.get("tool_calls"):
+            return None
+        reasoning = message.get("reasoning_content") or message.get("thinking")
+        text = (f"<think>\n{reasoning}\n</think>\n\n" if reasoning else "") + (message.get("content") or "")
+        return Step(text=text, calls=tuple(map(Call.read, message["tool_calls"])))
+
+    def written(self, completion: Completion, step: Step) -> Completion:
+        """With tokens for its calls too, where they came already parsed."""
+        before = self._tokenizer.rendered([_ASKED], SCHEMAS)
+        after = self._tokenizer.rendered([_ASKED, step.messages(parsed=True)[0]], SCHEMAS, opens_reply=False)
+        asked, whole = map(self._tokenizer.encode, (before, after.rstrip()))
+        return replace(completion, tokens=whole[_shared(asked, whole) :])
+
+    def continued(self, last: Prompt, completion: Completion, messages: Sequence[Message]) -> Prompt:
+        """`last` and its completion, token for token, and then the results that follow the first of `messages`."""
+        mark, (reply, *results) = uuid.uuid4().hex, messages
+        if results[0]["role"] != "tool":
+            return self._tokenizer.continued(last, completion, [*last.messages, *messages])
+        calls = [c | {"function": c["function"] | {"arguments": {"code": mark}}} for c in reply["tool_calls"]]
+        sketch = [_ASKED, {"role": "assistant", "content": "", "tool_calls": calls}]
+        closing = self._tokenizer.rendered(sketch, SCHEMAS, opens_reply=False).rpartition(mark)[2].rstrip()
+        text = self._tokenizer.rendered([*sketch, *results], SCHEMAS).rpartition(mark)[2]
+        closing = closing[: _shared(closing, text)]
+        between = self._tokenizer.encode(closing)[-1:] + self._tokenizer.encode(text[len(closing) :])
+        # Models stop at the last token of their own turn, or at the first of the next.
+        if (end := completion.tokens[-1]) in between[:2]:
+            del between[: between.index(end) + 1]
+        tokens = last.tokens + completion.tokens + between
+        return replace(last, messages=[*last.messages, *messages], tokens=tokens, opening=opened_reasoning(text))
