@@ -18,6 +18,7 @@ _API = {
     "Turn": "rollout.episode",
     "ChatTokenizer": "inference.tokenizer",
     "next_conversation": "rollout.prompts",
+    "problem_from_module": "problems.modules",
     "RewardContext": "rewards",
     "KernelLanguage": "languages",
     "LanguageEvents": "languages",

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from pathlib import Path
 
 from pydantic import Field
 
@@ -31,3 +32,9 @@ class Problem(Record):
     def digest(self) -> str:
         """Keys caches and records, since the problem behind an id can change between dataset versions."""
         return hashlib.sha256(self.source.encode()).hexdigest()
+
+    def save(self, path: str | Path) -> None:
+        """Writes a file that the `problems` setting can name."""
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(self.source, encoding="utf-8")

@@ -1,6 +1,7 @@
 """Problems that are Python files: the user's own and the starter pack. None is executed here."""
 
 import ast
+import contextlib
 import difflib
 import warnings
 from collections.abc import Iterator
@@ -8,12 +9,13 @@ from pathlib import Path
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
+from kernelbench_env.problems.beside import Beside
+from kernelbench_env.problems.names import DEFINITIONS
 from kernelbench_env.resources import read_text
 
 MAX_SOURCE_CHARS = 1_000_000
 
 _STARTER_FOLDER = Path(__file__).parent / "starter"
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 
 
@@ -29,15 +31,24 @@ def starter_problems(name: str | None = None) -> list[Problem]:
 
 
 def problems_at(path: Path) -> dict[Problem, Path]:
-    """The problem in a file, or every problem under a folder, each with its file."""
+    """The problem in a file, or every problem under a folder, each with its file. Modules that they import are not."""
     paths = files_under(path, ".py") if path.is_dir() else [path]
     if not paths:
         raise InputError(f"There are no .py problem files under {path}.")
-    problems = {}
+    folders = {folder: Beside(folder) for folder in {file.parent for file in paths}}
+    problems, faults = {}, {}
     for file in paths:
-        source = read_text(file)
-        check_source(source, str(file))
-        problems[Problem(id=file.name, name=file.stem, source=source)] = file
+        try:
+            source = read_text(file)
+            with contextlib.suppress(NotAProblem):  # which the next line reports
+                source = folders[file.parent].written_in(source, parsed(source), file)
+            check_source(source, str(file))
+            problems[Problem(id=file.name, name=file.stem, source=source)] = file
+        except InputError as error:
+            faults[file] = error
+    imported = {file for beside in folders.values() for file in beside.imported}
+    if unexcused := [error for file, error in faults.items() if file not in imported or not problems]:
+        raise unexcused[0]
     return problems
 
 
@@ -95,7 +106,7 @@ def require_names(defined: set[str]) -> None:
 
 def _top_level_names(node: ast.AST) -> Iterator[str]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, _DEFINITIONS):
+        if isinstance(child, DEFINITIONS):
             yield child.name
         elif isinstance(child, ast.alias):
             yield child.asname or child.name

@@ -14,6 +14,7 @@ import jinja2
 from kernelbench_env.errors import InputError
 from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.problem import Problem
+from kernelbench_env.problems.shown import imported_code
 from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
@@ -127,6 +128,7 @@ class Prompts:
             return [{"role": "user", "content": self._upstream.text(problem.shown)}]
         variables = self._variables | {"problem": problem, "sizes": free_sizes(problem.source) if self._varied else []}
         variables["has_workloads"] = has_workloads(problem.source)
+        variables["imported"] = imported_code(problem.source)
         task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
         system = self._templates.render("system.jinja", variables, optional=True)
         return [{"role": "system", "content": system}, task] if system else [task]
