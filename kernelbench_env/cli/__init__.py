@@ -30,7 +30,7 @@ COMMANDS = {
     "audit": "measure which problems can tell right from wrong on this device",
     "doctor": "check that this machine can build and score kernels",
     "report": "write a run's report, as one HTML page",
-    "export": "turn a run into datasets, or into KernelBench's file layout",
+    "export": "turn a run into datasets, KernelBench's file layout, or importable kernels",
     "inspect": "verify a run folder, and a trainer's checkpoint",
     "scorer": "serve this machine's devices over HTTP",
     "mcp": "offer compile, test and profile to a coding agent, over MCP on standard input",

@@ -131,7 +131,8 @@ class Judge:
             suite = self._prepare(job)
             with self._spares.quiet():
                 found |= {"reference_ms": suite.timed[-1].measure_alone(), "data_bytes": suite.timed[-1].data_bytes}
-            found["signatures"] = tuple(bench.signature for bench in suite.stated)
+            in_order = sorted(suite.stated, key=lambda bench: bench.reference.workloads.index(bench.reference.sizes))
+            found["signatures"] = tuple(bench.signature for bench in in_order)
             audit.require_fit(suite, self._announce)
             self._memory.allowance(suite.runner_bytes + suite.buffer_bytes * self._memory.ipc)
         except BadProblem as error:

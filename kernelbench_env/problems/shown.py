@@ -52,8 +52,10 @@ def imported_code(source: str) -> str:
 
 
 def _used(code: ast.AST, module: _Module, name: str) -> Iterator[_Definition]:
-    """Within a package, the functions of other files are mostly its plumbing, and are left out."""
-    for parts in dict.fromkeys(tuple(parts) for node in ast.walk(code) if (parts := dotted(node))):
+    """Decorators, and what a package takes from its other files apart from layers, are mostly plumbing."""
+    decorators = [each for node in ast.walk(code) for each in getattr(node, "decorator_list", ())]
+    skipped = {node for each in decorators for node in ast.walk(each)}
+    for parts in dict.fromkeys(tuple(dotted(node)) for node in ast.walk(code) if node not in skipped):
         for found in _meant(parts, module, name):
             if _is_layer(found) or (isinstance(found.node, ast.FunctionDef) and name in ("", found.module)):
                 yield found

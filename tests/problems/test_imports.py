@@ -30,7 +30,7 @@ if __name__ == "__main__":
     raise SystemExit
 """,
     "pack/__init__.py": "from . import inner\nfrom .inner import *\n",
-    "pack/inner.py": "from helper import Model as Base\nfrom cmath import e as math\nclass Layer(Base):\n    e = math\n",
+    "pack/inner.py": "from helper import Model as Base\nfrom cmath import e as math\nclass Layer(Base): e = math\n",
 }
 
 

@@ -13,6 +13,7 @@ from kernelbench_env import problem_from_module
 from kernelbench_env.errors import InputError
 from kernelbench_env.harness.signature import signature
 from kernelbench_env.problems import load_problem
+from kernelbench_env.problems.shown import imported_code
 from tests.support import commands
 
 SCALE = 3
@@ -125,7 +126,7 @@ def test_a_transformers_block_is_shown_whole():
     rotation = llama.rotary_emb(X[None], torch.arange(4)[None])
     source = problem_from_module(llama.layers[0], {"hidden_states": X[None], "position_embeddings": rotation}).source
     assert all(f"class Llama{name}(" in source for name in ("DecoderLayer", "Attention", "MLP", "RMSNorm"))
-    assert "def rotate_half" in source
+    assert "def rotate_half" in source + imported_code(source)
     assert "import transformers" not in (mlp := problem_from_module(llama.layers[0].mlp, X).source)
     assert "from transformers" not in mlp
 

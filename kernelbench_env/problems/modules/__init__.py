@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.harness.outputs import Unsupported, flatten
+from kernelbench_env.harness.workloads import sized, workloads_of
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems.files import check_source
 from kernelbench_env.problems.modules.code import Code, Unwritable
@@ -25,7 +26,7 @@ from kernelbench_env.problems.modules.state import model_class
 def problem_from_module(module: torch.nn.Module, *inputs: Any) -> Problem:
     """A problem whose `Model` does what `module` does, and has the same `state_dict` keys.
 
-    Each of `inputs` is one example call, and so one workload: a tensor, a tuple of arguments, or a dict of them by name.
+    Each of `inputs` is an example call, and so a workload: a tensor, a tuple of arguments, or a dict of them by name.
     The problem keeps their shapes, strides, dtypes and rough range. It holds neither their values nor the parameters'.
     """
     if not isinstance(module, torch.nn.Module):
@@ -71,9 +72,8 @@ def _verify(source: str, module: torch.nn.Module, examples: list[Example]) -> No
                 actual = _output(model, example, device)
             with _failing(f"its copy gives another output on example {number}"):
                 torch.testing.assert_close(actual, expected, equal_nan=True)
-        for workload in getattr(problem, "get_workloads", lambda: [{}])():
-            vars(problem).update(workload)
-            with _failing("it fails on random inputs like the examples"):
+        for sizes in workloads_of(vars(problem)):
+            with sized(vars(problem), sizes), _failing("it fails on random inputs like the examples"):
                 _output(model, dict(enumerate(problem.get_inputs())), device)
 
 

@@ -120,10 +120,12 @@ class Code:
             return f"{inner(kind)}({inner(value.func)}, *{inner(value.args)}, **{inner(value.keywords)})"
         if isinstance(value, type | types.ModuleType) or inspect.isroutine(value):
             return self._named(value, place)
-        # Other objects keep their state where `vars` does not see it.
-        if hasattr(value, "__dict__") and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__):
-            if not isinstance(value, nn.Module):
-                return f"{self.helper(_RESTORED)}({inner(kind)}, {inner(vars(value))})"
+        is_its_vars = hasattr(value, "__dict__") and kind.__new__ in (
+            object.__new__,
+            types.SimpleNamespace.__new__,
+        )
+        if is_its_vars and not isinstance(value, nn.Module):
+            return f"{self.helper(_RESTORED)}({inner(kind)}, {inner(vars(value))})"
         raise Unwritable(f"{place} holds a {kind.__name__}, which cannot be written as source")
 
     def _named(self, value: Any, place: str) -> str:
@@ -140,7 +142,7 @@ class Code:
         origin = getattr(value, "__module__", None) or ""
         if self._is_installed(origin) and getattr(sys.modules.get(origin), name, None) is value:
             return name if origin == "builtins" else self._import(value, origin, name, name)
-        if isinstance(value, types.MethodType) and isinstance(value.__self__, type):  # as in `Function.apply`
+        if isinstance(getattr(value, "__self__", None), type):  # as in `Function.apply`
             return f"{self.value(value.__self__, place)}.{name}"
         if isinstance(value, types.MethodType) or not (
             isinstance(value, type) or inspect.isfunction(inspect.unwrap(value))

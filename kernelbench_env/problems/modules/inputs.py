@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from kernelbench_env.harness.workloads import MOST_WORKLOADS
 from kernelbench_env.problems.modules import tensors
 from kernelbench_env.problems.modules.code import Code, Unwritable
-
-MAX_EXAMPLES = 1000
 
 Example = dict[str, Any]
 """The positional arguments of one call, by their names."""
@@ -25,8 +24,8 @@ def strided(values, strides):
 
 
 def as_examples(module: torch.nn.Module, inputs: Sequence[Any]) -> list[Example]:
-    if not 0 < len(inputs) <= MAX_EXAMPLES:
-        raise Unwritable(f"expected 1 to {MAX_EXAMPLES:,} examples of its inputs, and not {len(inputs):,}")
+    if not 0 < len(inputs) <= MOST_WORKLOADS:
+        raise Unwritable(f"expected 1 to {MOST_WORKLOADS:,} examples of its inputs, and not {len(inputs):,}")
     signature = inspect.signature(module.forward)
     required = [each for each in signature.parameters.values() if each.default is each.empty and _is_named(each)]
     if len(required) > 1 and not all(isinstance(each, tuple | list | dict) for each in inputs):
