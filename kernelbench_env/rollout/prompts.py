@@ -128,7 +128,7 @@ class Prompts:
             return [{"role": "user", "content": self._upstream.text(problem.shown)}]
         variables = self._variables | {"problem": problem, "sizes": free_sizes(problem.source) if self._varied else []}
         variables["has_workloads"] = has_workloads(problem.source)
-        variables["imported"] = imported_code(problem.source)
+        variables["imported"] = imported_code(problem.shown)
         task = {"role": "user", "content": self._templates.render("task.jinja", variables)}
         system = self._templates.render("system.jinja", variables, optional=True)
         return [{"role": "system", "content": system}, task] if system else [task]

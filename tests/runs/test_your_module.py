@@ -49,7 +49,7 @@ def test_a_block_goes_through_a_run_and_back_into_its_model(server, cache_dir, t
     process, export = (words[1:] for words in commands("your-module", "kernelbench-env"))
     small = flags(devices="cpu", cache_dir=cache_dir, tokenizer_name="bytes", group_size=2, total_steps=1)
     assert cli.main([served.url if word == "URL" else word for word in process] + small) == 0
-    assert "class LlamaMLP" in bytes(token for token in served.requests[-1]["prompt"] if token < 256).decode()
+    assert "class LlamaMLP" in served.tokenizer.decode(served.requests[-1]["prompt"])
     assert cli.main(export + flags(cache_dir=cache_dir)) == 0, capsys.readouterr()
 
     folder = tmp_path / "runs/mlp/export/modules"
