@@ -18,7 +18,6 @@ from tests.support.recorded import sample, write_run
 BIASED = problem_of({"init": "self.bias = nn.Parameter(torch.randn(256))", "forward": "return (x + self.bias).relu()"})
 READS = answer("return ext.rectify(x + self.bias)")
 CACHES = answer("return ext.rectify(x + vars(self).setdefault('kept', self.bias.clone()))")
-SHARES = answer("return ext.rectify(x + globals().setdefault('kept', self.bias.clone()))")
 RENAMES = f"""{EXTENSION}
 class ModelNew(nn.Module):
     def __init__(self):
@@ -42,10 +41,21 @@ async def test_a_kernel_that_keeps_its_weights_is_told_from_one_that_reads_them(
     fit = await checks.fit(BIASED)
     assert (fit.training, fit.writes_inputs) == ((True, False), False)
     assert not (await checks.usable(fit, CACHES)).reads_weights
-    with pytest.raises(Unusable, match=r"beside a second instance.*`wrong`"):
-        await checks.usable(fit, SHARES)
-    with pytest.raises(Unusable, match="`wrong`"):
-        await checks.usable(fit, answer("return (ext.rectify(x + self.bias),)"))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return ext.rectify(x + globals().setdefault('kept', self.bias.clone()))",
+        "ext.relu_into(x + self.bias, out := vars(self).setdefault('out', torch.empty_like(x))); return out",
+        "return (ext.rectify(x + self.bias),)",
+    ],
+    ids=["shares weights between instances", "reuses its output", "returns a tuple"],
+)
+async def test_a_kernel_that_is_right_only_as_it_is_graded_is_refused(loading, forward):
+    _, checks = loading
+    with pytest.raises(Unusable, match=r"a second instance.*`wrong`"):
+        await checks.usable(await checks.fit(BIASED), answer(forward))
 
 
 async def test_a_mode_that_updates_buffers_is_left_to_the_original(loading):

@@ -34,7 +34,8 @@ def problem_from_module(module: torch.nn.Module, *inputs: Any) -> Problem:
     name = type(module).__name__
     try:
         examples = as_examples(module, inputs)
-        source = _source(module, examples)
+        with _failing("it cannot be written as source"):
+            source = _source(module, examples)
         check_source(source, name)
         _verify(source, module, examples)
     except Unwritable as reason:
@@ -66,7 +67,7 @@ def _verify(source: str, module: torch.nn.Module, examples: list[Example]) -> No
             model = problem.Model().to(device)
             model.load_state_dict(module.state_dict())
         for number, example in enumerate(examples, start=1):
-            with _failing(f"it fails on example {number}"):
+            with _failing(f"it fails on example {number}, given by position"):
                 expected = _output(module, example, device)
             with _failing(f"its copy fails on example {number}"):
                 actual = _output(model, example, device)

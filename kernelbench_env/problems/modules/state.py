@@ -56,12 +56,13 @@ class _Constructor:
         for name, child in module._modules.items():
             self._child(path, module, name, child)
         for name, value in vars(module).items():
-            if name in vars(made):
-                needed = name not in _BOOKKEEPING and _differs(value, vars(made)[name])
-            else:
-                needed = fresh is None or name in self._code.mentioned or isinstance(value, int | float)
-            if name not in _BOOKKEEPING and (needed or (name not in vars(made) and self._is_read(name))):
-                with contextlib.nullcontext() if needed else contextlib.suppress(Unwritable):
+            if name in vars(made) or name in _BOOKKEEPING:
+                if name not in _BOOKKEEPING and _differs(value, vars(made)[name]):
+                    self._attribute(path, name, value)
+            elif fresh is None or name in self._code.mentioned:
+                self._attribute(path, name, value)
+            elif not name.startswith("_") and (self._is_read(name) or isinstance(value, int | float)):
+                with contextlib.suppress(Unwritable):  # `_verify` will show whether it was needed
                     self._attribute(path, name, value)
 
     def modes(self, path: str, module: nn.Module, training: bool) -> list[str]:

@@ -62,8 +62,8 @@ class Checks:
             if modes := tuple(mode for mode, verdict in verdicts.items() if verdict.status is Status.CORRECT):
                 return Usable(fit, code, eager, modes, reads_weights)
         mode = fit.training[0]
-        trial = "after its weights have changed" if reads_weights else "with other weights"
-        raise Unusable(f"in {MODES[mode]} mode, beside a second instance {trial}, it is {failure(verdicts[mode])}")
+        trial = "with calls of a second instance in between" + ", and weights that change" * reads_weights
+        raise Unusable(f"in {MODES[mode]} mode, {trial}, it is {failure(verdicts[mode])}")
 
     async def _rehearse(self, fit: Fit, code: str, training: bool, reads_weights: bool) -> Verdict:
         arguments = training, reads_weights, self._scorer.device.kind, DTYPES[self._settings.precision]

@@ -1,7 +1,7 @@
 """Has the judge check what a user will do to a kernel, and what grading does not. It is copied, and never imported.
 
 `stage_problem` is appended to a problem, and `stage_kernel` to a submission. The verdict on that pair also says that
-the kernel is right in the given mode, returns the same containers, and shares nothing between its instances.
+the kernel is right in the given mode, returns the same containers, and shares nothing between instances or calls.
 """
 
 import functools
@@ -74,15 +74,25 @@ def stage_kernel(kind: Any, training: bool, reads_weights: bool, device: str, dt
             if reads_weights:
                 tie(model, others)
 
-            def rehearse(_: Any, inputs: Any) -> None:
-                once.remove()
-                with torch.no_grad():
-                    for each in (sibling, model):
-                        each.forward(*tree_map_only(torch.Tensor, _copy, inputs))
-                    for name, tensor in others.items() if reads_weights else ():
-                        tensor.copy_(state[name])
+            other_inputs: list[Any] = []
 
-            once = model.register_forward_pre_hook(rehearse)
+            @torch.no_grad()
+            def call_both() -> None:
+                for each in (sibling, model):
+                    each.forward(*tree_map_only(torch.Tensor, _changed, other_inputs))
+
+            def before(_: Any, inputs: Any) -> None:
+                other_inputs.extend(tree_map_only(torch.Tensor, _changed, inputs))
+                call_both()
+                for name, tensor in others.items() if reads_weights else ():
+                    tensor.detach().copy_(state[name])
+
+            def after(*_: Any) -> None:
+                call_both()  # which spoils an output, or what the backward pass needs, if its memory is used again
+                for hook in first_call:
+                    hook.remove()
+
+            first_call = model.register_forward_pre_hook(before), model.register_forward_hook(after)
 
         model.load_state_dict = load_and_rehearse
 
@@ -119,12 +129,15 @@ def _other_values(state: Mapping[str, torch.Tensor], model: torch.nn.Module) -> 
     trained = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
     made: dict[object, torch.Tensor] = {}
     for name, tensor in state.items():
-        other = torch.empty_like(tensor).copy_(tensor.roll(1) if tensor.dim() else tensor)
-        other = other.mul_(0.5) if other.is_floating_point() and other.itemsize > 1 else other
+        other = _halved(torch.empty_like(tensor).copy_(tensor.roll(1) if tensor.dim() else tensor))
         made.setdefault((tensor.data_ptr(), tensor.shape), torch.nn.Parameter(other) if name in trained else other)
     return {name: made[tensor.data_ptr(), tensor.shape] for name, tensor in state.items()}
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+def _changed(tensor: torch.Tensor) -> torch.Tensor:
     """With its strides, even where they overlap or leave gaps."""
-    return span(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return _halved(span(tensor.detach()).clone()).as_strided(tensor.shape, tensor.stride())
+
+
+def _halved(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.mul_(0.5) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor

@@ -61,64 +61,64 @@ _handles = itertools.count()
 class ModelNew(Model):
     """The original, which runs the kernel in place of its `forward` on the calls that were checked."""
 
-    _signatures: frozenset[str] = frozenset()
+    _checked_inputs: frozenset[str] = frozenset()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._arguments = args, kwargs
-        self._layout = _layout(self, _weights(self), cast=True)
-        self._frozen = [not each.requires_grad for each in _weights(self).values()]
+        self._constructor_arguments = args, kwargs
+        self._checked_layout = _layout(self, _weights(self), cast=True)
+        self._checked_frozen = [not each.requires_grad for each in _weights(self).values()]
         if torch.get_default_dtype() in (torch.float32, _DTYPE):
-            self._signatures = frozenset(_checked_signatures().get(_constructed(args, kwargs), ()))
-        self._outlines = [_outline_in(each) for each in sorted(self._signatures)]
-        self._differentiated = _differentiated()
-        self._register()
+            self._checked_inputs = frozenset(_checked_signatures().get(_constructed(args, kwargs), ()))
+        self._checked_outlines = [_outline_in(each) for each in sorted(self._checked_inputs)]
+        self._checked_gradients = _differentiated()
+        self._register_for_operators()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = _positional(args, kwargs)
-        if inputs is None or not self._is_as_checked(inputs):
+        if inputs is None or not self._may_use_kernel(inputs):
             return super().forward(*args, **kwargs)
-        return self._traced(inputs) if torch.compiler.is_compiling() else self._eagerly(inputs)
+        return self._call_as_operator(inputs) if torch.compiler.is_compiling() else self._call_eagerly(inputs)
 
     def uses_kernel(self, *args: Any, **kwargs: Any) -> bool:
         """Whether this call would run the kernel, and not the original."""
         inputs = _positional(args, kwargs)
-        return inputs is not None and self._is_as_checked(inputs) and self._completed(inputs) is not None
+        return inputs is not None and self._may_use_kernel(inputs) and self._as_checked(inputs) is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kernel": None}
+        return {**super().__getstate__(), "_kernel_in_use": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._register()
+        self._register_for_operators()
 
-    def _register(self) -> None:
+    def _register_for_operators(self) -> None:
         """The handle is a tensor, so that one compiled graph serves every instance."""
-        self._kernel: _Kernel | None = None
+        self._kernel_in_use: _Kernel | None = None
         _instances[handle := next(_handles)] = self
-        self._handle = torch.tensor(handle, device="cpu")
+        self._operator_handle = torch.tensor(handle, device="cpu")
 
-    def _is_as_checked(self, inputs: list[Any]) -> bool:
+    def _may_use_kernel(self, inputs: list[Any]) -> bool:
         """All that `torch.compile` can know while it traces, apart from shapes."""
-        if not self._signatures or self.training not in CHECKED["training"]:
+        if not self._checked_inputs or self.training not in CHECKED["training"]:
             return False
         weights, tensors = _weights(self), _tensors(inputs)
         if torch.is_autocast_enabled(CHECKED["device"]) or torch.get_default_dtype() != torch.float32:
             return False
         if any(each.device.type != CHECKED["device"] for each in [*tensors, *weights.values()]):
             return False
-        if _layout(self, weights) != self._layout:
+        if _layout(self, weights) != self._checked_layout:
             return False
         if not torch.is_grad_enabled():
             return True
         if not CHECKED["gradients"]:
             return not any(each.requires_grad for each in [*tensors, *weights.values()])
-        chosen = self._differentiated
-        return not any(each.requires_grad and self._frozen[n] for n, each in enumerate(weights.values())) and not any(
-            each.requires_grad and len(chosen) > 0 and n not in chosen for n, each in enumerate(tensors)
-        )
+        chosen = self._checked_gradients
+        return not any(
+            each.requires_grad and self._checked_frozen[n] for n, each in enumerate(weights.values())
+        ) and not any(each.requires_grad and len(chosen) > 0 and n not in chosen for n, each in enumerate(tensors))
 
-    def _completed(self, inputs: list[Any]) -> list[Any] | None:
+    def _as_checked(self, inputs: list[Any]) -> list[Any] | None:
         """With as many defaults as the kernel was checked with. None if it was not checked on such inputs."""
         tensors = [*_tensors(inputs), *_weights(self).values()]
         if any(
@@ -134,20 +134,20 @@ class ModelNew(Model):
             return None
         defaults = [default for _, default in _PARAMETERS[len(inputs) :]]
         forms = ([*inputs, *defaults[:count]] for count in range(len(defaults) + 1))
-        return next((form for form in forms if signature(form) in self._signatures), None)
+        return next((form for form in forms if signature(form) in self._checked_inputs), None)
 
-    def _eagerly(self, inputs: list[Any]) -> Any:
-        if (completed := self._completed(inputs)) is None:
+    def _call_eagerly(self, inputs: list[Any]) -> Any:
+        if (completed := self._as_checked(inputs)) is None:
             return super().forward(*inputs)
         weights = list(_weights(self).values())
         device = [*_tensors(inputs), *weights][0].device
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            if self._kernel is None or not self._kernel.is_for(weights, self.training):
-                self._kernel = _Kernel(self, weights, device)
+            if self._kernel_in_use is None or not self._kernel_in_use.is_for(weights, self.training):
+                self._kernel_in_use = _Kernel(self, weights, device)
             with torch.set_grad_enabled(CHECKED["gradients"] and torch.is_grad_enabled()):
-                return self._kernel.model(*completed)
+                return self._kernel_in_use.model(*completed)
 
-    def _traced(self, inputs: list[Any]) -> Any:
+    def _call_as_operator(self, inputs: list[Any]) -> Any:
         """As one operator. The original is traced for the form of its output, and the compiler then drops it."""
         output = super().forward(*inputs)
         leaves, structure = tree_flatten(output)
@@ -156,11 +156,11 @@ class ModelNew(Model):
         is_plain = all(isinstance(each, (torch.Tensor, *_PLAIN)) for each in tree_leaves(inputs))
         if CHECKED["writes_inputs"] or not is_plain or not results:
             return output
-        if not any(_are_equal(outline, each) for each in self._outlines):
+        if not any(_are_equal(outline, each) for each in self._checked_outlines):
             return output
         form = repr(tree_map(_constant, inputs))
         shapes = repr([([guard_scalar(size) for size in each.shape], str(each.dtype)) for each in results])
-        made = iter(_forward(self._handle, form, [*tensors, *_weights(self).values()], shapes))
+        made = iter(_forward(self._operator_handle, form, [*tensors, *_weights(self).values()], shapes))
         return tree_unflatten([next(made) if isinstance(each, torch.Tensor) else each for each in leaves], structure)
 
 
@@ -168,7 +168,7 @@ class _Kernel:
     """The kernel's model, for one set of weights."""
 
     def __init__(self, original: ModelNew, weights: list[torch.Tensor], device: torch.device) -> None:
-        args, kwargs = original._arguments
+        args, kwargs = original._constructor_arguments
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
             construct = functools.partial(_kernel_class(), *args, **kwargs)
             self.model = placed(construct, device, CHECKED["dtype"], original.training)
@@ -260,7 +260,7 @@ def _differentiated() -> list[int]:
 
 
 def _positional(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
-    """Without the defaults at their end. None if some can only be given by keyword."""
+    """Without the defaults at their end. None if some are missing, or can only be given by keyword."""
     rest = dict(kwargs)
     inputs = list(args) + [rest.pop(name, default) for name, default in _PARAMETERS[len(args) :]]
     while 0 < len(inputs) <= len(_PARAMETERS):
@@ -268,7 +268,7 @@ def _positional(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None
         if not (isinstance(inputs[-1], _PLAIN) and type(inputs[-1]) is type(default) and inputs[-1] == default):
             break
         inputs.pop()
-    return None if rest else inputs
+    return None if rest or any(each is inspect.Parameter.empty for each in inputs) else inputs
 
 
 def _outline_in(checked: str) -> list[Any]:
@@ -297,12 +297,12 @@ def _call(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The outputs, and the tensors that they were made from: the module's own weights stand in for their aliases."""
     module, given = _instances[int(handle)], iter(tensors)
-    blanked = eval(form, {"inf": torch.inf, "nan": torch.nan})  # what `_traced` wrote
+    blanked = eval(form, {"inf": torch.inf, "nan": torch.nan})  # what `_call_as_operator` wrote
     inputs = tree_map(lambda each: next(given) if each == _TENSOR else each, blanked)
     own = _weights(module)
     weights = dict(zip(own, given, strict=True))
     if all(own[name].data_ptr() == weights[name].data_ptr() for name in own):
-        weights, output = own, module._eagerly(inputs)
+        weights, output = own, module._call_eagerly(inputs)
     else:
         output = torch.func.functional_call(module, weights, tuple(inputs))
     return _tensors([output]), [*_tensors(inputs), *weights.values()]
