@@ -9,7 +9,7 @@ import keyword
 import re
 from collections.abc import Callable, Container, Sequence
 from types import CodeType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -85,8 +85,7 @@ def dotted(node: ast.AST) -> list[str]:
 
 def with_globals(node: Node, replace: Callable[[list[str]], list[str]]) -> Node:
     """Changes the tree: each global name, with the attributes that follow it, becomes what `replace` gives."""
-    changed: Node = _Replacer(replace).visit(node)
-    return changed
+    return cast(Node, _Replacer(replace).visit(node))
 
 
 def as_source(statements: Sequence[ast.stmt]) -> str:

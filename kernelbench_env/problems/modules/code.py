@@ -103,8 +103,9 @@ class Code:
             return f"torch.{value!r}"
         if kind in (tuple, list, set):
             items = sorted(map(inner, value)) if kind is set else list(map(inner, value))
-            listed = f"[{', '.join(items)}]"
-            return {list: listed, set: f"set({listed})", tuple: f"({', '.join(items)}{',' * (len(items) == 1)})"}[kind]
+            if kind is tuple:
+                return f"({', '.join(items)}{',' * (len(items) == 1)})"
+            return f"[{', '.join(items)}]" if kind is list else f"set([{', '.join(items)}])"
         if kind is dict:
             return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -284,7 +285,8 @@ def _function_node(function: types.FunctionType) -> ast.FunctionDef:
     ]
     if len(found) != 1:
         raise Unwritable(f"the source of {function.__qualname__} cannot be told from what else is on its line")
-    if isinstance(node := copy.deepcopy(found[0]), ast.Lambda):
+    node: ast.AST = copy.deepcopy(found[0])
+    if isinstance(node, ast.Lambda):
         node = ast.parse(f"def _({ast.unparse(node.args)}): return {ast.unparse(node.body)}").body[0]
     assert isinstance(node, ast.FunctionDef)
     return node

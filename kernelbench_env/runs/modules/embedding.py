@@ -13,7 +13,7 @@ def embedded(module: str, given: Mapping[str, str] = {}) -> str:
     lines = _text(f"{__package__}.{module}").splitlines(keepends=True)
     imports = [each for each in ast.parse("".join(lines)).body if isinstance(each, IMPORTS)]
     wanted = names_in(imports).bound - set(given)
-    once = {ast.unparse(each): each for each in _resolved(imports, wanted)}.values()
+    once = {ast.unparse(each): each for each in _resolved([*imports], wanted)}.values()
     outside = [each for each in once if isinstance(each, IMPORTS)]
     parts = [
         as_source(sorted(outside, key=lambda each: (isinstance(each, ast.ImportFrom), ast.unparse(each)))),
