@@ -13,6 +13,7 @@ from kernelbench_env.runs.modules.checks import Checks, Unusable
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Status, Verdict
 from tests.judge.test_any_problem import EXTENSION, answer, problem_of
+from tests.judge.test_workloads import with_workloads
 from tests.support.recorded import sample, write_run
 
 BIASED = problem_of({"init": "self.bias = nn.Parameter(torch.randn(256))", "forward": "return (x + self.bias).relu()"})
@@ -63,6 +64,12 @@ async def test_a_mode_that_updates_buffers_is_left_to_the_original(loading):
     fields = {"init": "self.norm = nn.BatchNorm1d(256)", "forward": "return self.norm(x.mul_(2)).relu()"}
     fit = await checks.fit(problem_of(fields))
     assert (fit.training, fit.writes_inputs) == ((False,), True)
+
+
+async def test_signatures_are_in_the_order_of_the_workloads(loading):
+    """An exported module pairs them with the constructor's arguments by that order."""
+    fit = await loading[1].fit(with_workloads([{"rows": 64}, {"rows": 3}, {"rows": 9}]))
+    assert fit.signatures == tuple(f"(float32[{rows}, 256]/[256, 1])" for rows in (64, 3, 9))
 
 
 async def test_the_fastest_kernel_that_takes_a_checkpoint_is_written(loading, tmp_path, monkeypatch):

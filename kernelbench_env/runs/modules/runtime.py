@@ -75,15 +75,18 @@ class ModelNew(Model):
         self._register_for_operators()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = _positional(args, kwargs)
-        if inputs is None or not self._may_use_kernel(inputs):
+        inputs, weights = _positional(args, kwargs), _weights(self)
+        if inputs is None or not self._may_use_kernel(inputs, weights):
             return super().forward(*args, **kwargs)
-        return self._call_as_operator(inputs) if torch.compiler.is_compiling() else self._call_eagerly(inputs)
+        call = self._call_as_operator if torch.compiler.is_compiling() else self._call_eagerly
+        return call(inputs, list(weights.values()))
 
     def uses_kernel(self, *args: Any, **kwargs: Any) -> bool:
         """Whether this call would run the kernel, and not the original."""
-        inputs = _positional(args, kwargs)
-        return inputs is not None and self._may_use_kernel(inputs) and self._as_checked(inputs) is not None
+        inputs, weights = _positional(args, kwargs), _weights(self)
+        if inputs is None or not self._may_use_kernel(inputs, weights):
+            return False
+        return self._as_checked(inputs, [*_tensors(inputs), *weights.values()]) is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_kernel_in_use": None}
@@ -98,11 +101,11 @@ class ModelNew(Model):
         _instances[handle := next(_handles)] = self
         self._operator_handle = torch.tensor(handle, device="cpu")
 
-    def _may_use_kernel(self, inputs: list[Any]) -> bool:
+    def _may_use_kernel(self, inputs: list[Any], weights: dict[str, torch.Tensor]) -> bool:
         """All that `torch.compile` can know while it traces, apart from shapes."""
         if not self._checked_inputs or self.training not in CHECKED["training"]:
             return False
-        weights, tensors = _weights(self), _tensors(inputs)
+        tensors = _tensors(inputs)
         if torch.is_autocast_enabled(CHECKED["device"]) or torch.get_default_dtype() != torch.float32:
             return False
         if any(each.device.type != CHECKED["device"] for each in [*tensors, *weights.values()]):
@@ -118,9 +121,8 @@ class ModelNew(Model):
             each.requires_grad and self._checked_frozen[n] for n, each in enumerate(weights.values())
         ) and not any(each.requires_grad and len(chosen) > 0 and n not in chosen for n, each in enumerate(tensors))
 
-    def _as_checked(self, inputs: list[Any]) -> list[Any] | None:
+    def _as_checked(self, inputs: list[Any], tensors: list[torch.Tensor]) -> list[Any] | None:
         """With as many defaults as the kernel was checked with. None if it was not checked on such inputs."""
-        tensors = [*_tensors(inputs), *_weights(self).values()]
         if any(
             type(each) not in (torch.Tensor, torch.nn.Parameter) or each.layout != torch.strided for each in tensors
         ):
@@ -136,18 +138,18 @@ class ModelNew(Model):
         forms = ([*inputs, *defaults[:count]] for count in range(len(defaults) + 1))
         return next((form for form in forms if signature(form) in self._checked_inputs), None)
 
-    def _call_eagerly(self, inputs: list[Any]) -> Any:
-        if (completed := self._as_checked(inputs)) is None:
+    def _call_eagerly(self, inputs: list[Any], weights: list[torch.Tensor]) -> Any:
+        tensors = [*_tensors(inputs), *weights]
+        if (completed := self._as_checked(inputs, tensors)) is None:
             return super().forward(*inputs)
-        weights = list(_weights(self).values())
-        device = [*_tensors(inputs), *weights][0].device
+        device = tensors[0].device
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             if self._kernel_in_use is None or not self._kernel_in_use.is_for(weights, self.training):
                 self._kernel_in_use = _Kernel(self, weights, device)
             with torch.set_grad_enabled(CHECKED["gradients"] and torch.is_grad_enabled()):
                 return self._kernel_in_use.model(*completed)
 
-    def _call_as_operator(self, inputs: list[Any]) -> Any:
+    def _call_as_operator(self, inputs: list[Any], weights: list[torch.Tensor]) -> Any:
         """As one operator. The original is traced for the form of its output, and the compiler then drops it."""
         output = super().forward(*inputs)
         leaves, structure = tree_flatten(output)
@@ -160,7 +162,7 @@ class ModelNew(Model):
             return output
         form = repr(tree_map(_constant, inputs))
         shapes = repr([([guard_scalar(size) for size in each.shape], str(each.dtype)) for each in results])
-        made = iter(_forward(self._operator_handle, form, [*tensors, *_weights(self).values()], shapes))
+        made = iter(_forward(self._operator_handle, form, [*tensors, *weights], shapes))
         return tree_unflatten([next(made) if isinstance(each, torch.Tensor) else each for each in leaves], structure)
 
 
@@ -302,7 +304,7 @@ def _call(
     own = _weights(module)
     weights = dict(zip(own, given, strict=True))
     if all(own[name].data_ptr() == weights[name].data_ptr() for name in own):
-        weights, output = own, module._call_eagerly(inputs)
+        weights, output = own, module._call_eagerly(inputs, list(own.values()))
     else:
         output = torch.func.functional_call(module, weights, tuple(inputs))
     return _tensors([output]), [*_tensors(inputs), *weights.values()]
