@@ -103,9 +103,9 @@ def test_the_command_prints_any_languages_prompt_without_its_device(monkeypatch,
     ("device", "precision", "rule"),
     [
         (GPU, "tf32", "TF32 tensor cores are allowed"),
-        (GPU, "fp32", "Do not downcast to TF32, fp16 or bf16"),
+        (GPU, "fp32", "do not downcast to TF32, fp16 or bf16"),
         (GPU, "bf16", "cast to bfloat16"),
-        (CPU, "tf32", "Do not downcast to fp16 or bf16"),
+        (CPU, "tf32", "do not downcast to fp16 or bf16"),
     ],
 )
 def test_the_precision_rule_fits_the_device(device, precision, rule):
