@@ -33,9 +33,12 @@ def has_workloads(source: str) -> bool:
     return bool(re.search(r"^(def )?get_workloads\b", source, re.MULTILINE))
 
 
-def names_read(source: str) -> set[str]:
-    """The top-level names that any function or class reads."""
-    return {name for scope in symtable.symtable(source, "problem", "exec").get_children() for name in _globals(scope)}
+def names_for_inputs(source: str) -> set[str]:
+    """The top-level names that a function reads, and no class."""
+    read: dict[bool, set[str]] = {False: set(), True: set()}
+    for scope in symtable.symtable(source, "problem", "exec").get_children():
+        read[isinstance(scope, symtable.Class)] |= _globals(scope)
+    return read[False] - read[True]
 
 
 def ways_to_grow(source: str) -> list[Literals]:

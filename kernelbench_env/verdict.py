@@ -95,6 +95,7 @@ class Evidence(Record):
 
     gpu: bool
     timings: tuple[Timing, ...]
+    untaken: Measured = Field(0, description="The share of all workloads that are untimed, and were left to torch.")
     idle_ms: Measured = Field(description="What the device's clock reads for an empty call.")
     looks: tuple[Measured, ...] = Field(
         description="Before each draw, how many times as long some fixed work took as on an idle device."

@@ -110,8 +110,7 @@ class Dispatcher:
             except (HostError, OSError) as error:
                 return JobResult(Fault(str(error), shortage=True), Stage(), True, 0.0)
             if submission.depth == "compile":
-                built = Verdict(status=Status.CORRECT, depth="compile", feedback="It compiles. It has not been run.")
-                return JobResult(built, Stage(), True, 0.0)
+                return JobResult(_as_far_as_compiled(submission), Stage(), True, 0.0)
             result = await self._judge(submission.problem, submission, again)
             submission.seconds["queue"] += result.queue_seconds
             if not isinstance(result.outcome, NeedsBuild):
@@ -133,6 +132,13 @@ class Dispatcher:
             # Finding that out costs no try, or the first submission would fare worse than the rest.
             fatal.add(distribution)
         return result
+
+
+def _as_far_as_compiled(submission: Submission) -> Verdict:
+    feedback = "What was reached without the device compiles. It has not been run."
+    if submission.stopped_at:
+        feedback += f" The trial ended early, perhaps only for want of the device:\n{submission.stopped_at}"
+    return Verdict(status=Status.CORRECT, depth="compile", feedback=feedback)
 
 
 class AuditCache:

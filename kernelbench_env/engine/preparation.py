@@ -31,6 +31,7 @@ class Submission:
     depth: Depth = "grade"
     extensions: list[Extension] = field(default_factory=list)
     compiled: bytes = b""
+    stopped_at: str = ""  # why its trial away from the device ended early, if it did
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -97,7 +98,7 @@ class Preparer:
         self, submission: Submission, server: socket.socket, interrupt: socket.socket
     ) -> NeedsBuild | None:
         with interrupt:
-            runner = RunnerProcess(server, interrupt)
+            runner, submission.stopped_at = RunnerProcess(server, interrupt), ""
             started = time.monotonic()
             try:
                 extensions = runner.hand_over(submission.code, submission.extensions)
@@ -116,6 +117,7 @@ class Preparer:
                 # Any other failure may come from there being no GPU here.
                 if rejected.status in (Status.COMPILE_ERROR, Status.TIMEOUT):
                     raise
+                submission.stopped_at = rejected.feedback
             except (Interrupted, Disturbed):  # the device meets it too, if it is the submission's doing
                 pass
             finally:
@@ -135,4 +137,5 @@ class Preparer:
                 raise Rejected(
                     Status.TIMEOUT, f"The build took more than {self._settings.build_timeout:g} s."
                 ) from None
+            submission.stopped_at = rejected.feedback
         submission.compiled = runner.compiled()

@@ -36,6 +36,8 @@ class Operator(NamedTuple):
     observed_nanoseconds: int  # with the probe's own work
     inputs: list[Operand]
     outputs: list[Operand]
+    before: str | None = None  # fingerprints of all the memory of which it writes only a part
+    after: str | None = None
 
 
 class Cost(NamedTuple):

@@ -50,7 +50,8 @@ class Widening(Mode):
             return value.to(dtype) if value.dtype in (*HALVES, torch.float32) else value
 
         kwargs = kwargs or {}
-        if func.is_view:
+        # Autograd insists that the gradient of a tensor in half precision is cast back to that.
+        if func.is_view or (name_of(func) == "to_copy" and torch._C._current_graph_task_id() >= 0):
             return func(*args, **kwargs)
         if func._schema.is_mutable:  # what it writes to must stay where it is
             if isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and "out" not in kwargs:

@@ -67,7 +67,8 @@ thread_local long current_op = 0;  // the innermost of torch's own
 constexpr long kFingerprinting = -1;  // in its place, so that those launches are known to be torch's at no cost
 
 struct Operator : at::ObserverContext {
-  std::string inputs;
+  std::string inputs, before = "null";
+  at::Tensor whole;
   long id = ++operators, outer = current_op, element_bytes = 0;
   bool builtin = false, values = false, transposed = false, scaled = false;
   Clock::time_point entered = Clock::now(), started;
@@ -153,6 +154,19 @@ void describe(const c10::IValue& value, bool values, std::string& out) {
   }
 }
 
+// The memory of which an operator writes only a part, if it does.
+at::Tensor partly_written(const at::RecordFunction& function) {
+  auto inputs = function.inputs();
+  bool in_place = std::string_view(function.name()).back() == '_';
+  if (inputs.empty() || !(in_place || strstr(function.overload_name(), "out"))) return {};
+  const auto& target = in_place ? inputs.front() : inputs.back();
+  if (!target.isTensor() || !target.toTensor().has_storage()) return {};
+  const auto& part = target.toTensor();
+  int64_t count = part.storage().nbytes() / part.element_size();
+  at::DisableRecordFunctionGuard unobserved;
+  return count > part.numel() ? part.detach().as_strided({count}, {1}, 0) : at::Tensor();
+}
+
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   auto op = std::make_unique<Operator>();
   op->builtin = is_builtin(function.name());
@@ -160,6 +174,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   if (op->values) current_op = kFingerprinting;
   auto inputs = function.inputs();
   for (const auto& input : inputs) describe(input, op->values, op->inputs);
+  if (op->values && (op->whole = partly_written(function)).defined()) op->before = fingerprint(op->whole);
   for (const auto& input : inputs)
     if (!op->element_bytes && input.isTensor() && input.toTensor().defined() && input.toTensor().is_floating_point())
       op->element_bytes = input.toTensor().element_size();
@@ -181,6 +196,7 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
   auto nanoseconds = std::chrono::nanoseconds(Clock::now() - op->started).count();
   std::string outputs;
   for (const auto& output : function.outputs()) describe(output, op->values, outputs);
+  std::string whole = op->before + "," + (op->whole.defined() ? fingerprint(op->whole) : "null");
   if (op->values && synchronize) synchronize();  // before another stream can write to what is being read
   current_op = op->outer;
   auto observed = std::chrono::nanoseconds(Clock::now() - op->entered).count();
@@ -191,7 +207,7 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
                 (op->builtin ? function.overload_name() : "") + "\"," + (op->builtin ? "true," : "false,") +
                 (op->transposed ? "true," : "false,") + (op->scaled ? "true," : "false,") +
                 std::to_string(op->element_bytes) + "," + std::to_string(nanoseconds) + "," + std::to_string(observed) +
-                ",[" + op->inputs + "],[" + outputs + "]]\n";
+                ",[" + op->inputs + "],[" + outputs + "]," + whole + "]\n";
 }
 
 }  // namespace

@@ -200,7 +200,9 @@ class Tracer:
 
     def _drain(self) -> list[Operator]:
         rows = _parsed(self._probe.probe_drain())
-        return [Operator._make([*row[:-2], *([Operand(*each) for each in side] for side in row[-2:])]) for row in rows]
+        for row in rows:
+            row[-4:-2] = ([Operand(*each) for each in side] for side in row[-4:-2])
+        return list(map(Operator._make, rows))
 
     def _fingerprints(self, tensors: Sequence[torch.Tensor]) -> set[str | None]:
         for tensor in tensors:
@@ -217,8 +219,10 @@ class Tracer:
             made = {operand.fingerprint for operand in op.outputs}
             read = [operand.fingerprint for operand in op.inputs]
             target = 0 if _OVERWRITES.fullmatch(op.name) else -1 if "out" in op.overload else None
-            if target is not None and read and read[target] in uninitialised:
+            if target is not None and read and {read[target], op.before} & uninitialised - {None}:
                 del read[target]
+            if op.after and (op.before in by_torch or op.before in uninitialised):
+                made.add(op.after)
             if _ALLOCATES.fullmatch(op.name):
                 uninitialised |= made
             elif _FILLS.fullmatch(op.name) and made & returned and not read_by_host and _is_one_number(op):

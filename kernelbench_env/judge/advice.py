@@ -17,7 +17,7 @@ STACK_BYTES = 48  # of local memory, which a sine or a cosine needs on its rare 
 class Chip(NamedTuple):
     """A GPU's multiprocessors, and what each holds."""
 
-    count: int
+    multiprocessors: int
     threads: int
     registers: int
     shared_bytes: int
@@ -28,19 +28,21 @@ class Limits(NamedTuple):
 
     moving_ms: float  # for its inputs, weights and outputs to cross memory once
     whole_ms: float  # with its products too
+    reference_ms: float  # if that is less, the problem does not read all that it is given, and they say nothing
 
 
 def advice(
     kernel_ms: float, profile: Profile | None, limits: Limits, chip: Chip | None, extensions: Sequence[Extension]
 ) -> str:
     bound = "memory bandwidth" if limits.moving_ms >= limits.whole_ms else "arithmetic rate"
-    if (reached := limits.whole_ms / kernel_ms) >= NEAR_LIMIT:
+    reached = limits.whole_ms / kernel_ms if limits.whole_ms * NEAR_LIMIT <= limits.reference_ms else 0.0
+    if reached >= NEAR_LIMIT:
         return f" It is limited by the device's {bound}, so little is left to gain."
     causes = [each.handicap for each in extensions if each.handicap][:1]
     if chip and profile:
         causes += _on_a_gpu(kernel_ms, profile, chip)
-    if not causes and bound == "memory bandwidth":
-        causes = [f"It reaches {reached:.0%} of the memory bandwidth: look for strided accesses and repeated passes."]
+    if not causes and reached and bound == "memory bandwidth":
+        causes = [f"It reaches {reached:.0%} of the {bound}, so arithmetic, strided accesses or extra passes limit it."]
     return "".join(f" {cause}" for cause in causes[:MOST_SENTENCES])
 
 
@@ -55,8 +57,8 @@ def _on_a_gpu(kernel_ms: float, profile: Profile, chip: Chip) -> Iterator[str]:
             f"`{kernel.name}` spills: each thread keeps {kernel.local_bytes} bytes in local memory, "
             f"beside its {kernel.registers} registers."
         )
-    if kernel.blocks < chip.count * 3 / 4:
-        yield f"`{kernel.name}` has too few blocks: {kernel.blocks}, for {chip.count} multiprocessors."
+    if kernel.blocks < chip.multiprocessors * 3 / 4:
+        yield f"`{kernel.name}` has too few blocks: {kernel.blocks}, for {chip.multiprocessors} multiprocessors."
     elif (held := _occupancy(kernel, chip))[0] <= LOW_OCCUPANCY:
         yield f"`{kernel.name}` has an occupancy of at most {held[0]:.0%}, because of its {held[1]}."
 
@@ -68,7 +70,7 @@ def _occupancy(kernel: OwnKernel, chip: Chip) -> tuple[float, str]:
         f"blocks of {kernel.threads} threads": chip.threads // max(lanes, 2 * WARP),
         f"{kernel.registers} registers a thread": chip.registers // max(1, kernel.registers * lanes),
         f"{kernel.shared_bytes} bytes of shared memory a block": chip.shared_bytes // max(1, kernel.shared_bytes),
-        f"{kernel.blocks} blocks": -(-kernel.blocks // chip.count),
+        f"{kernel.blocks} blocks": -(-kernel.blocks // chip.multiprocessors),
     }
     cause = min(blocks, key=blocks.__getitem__)
     return blocks[cause] * kernel.threads / chip.threads, cause

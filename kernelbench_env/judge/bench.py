@@ -9,7 +9,7 @@ import torch
 
 from kernelbench_env.harness.buffers import lay_out, span, tensors_in
 from kernelbench_env.harness.gauges import Ceilings
-from kernelbench_env.harness.messages import Profile, Slot
+from kernelbench_env.harness.messages import Profile, Slot, Watch
 from kernelbench_env.harness.signature import signature
 from kernelbench_env.harness.tracing import Tracer
 from kernelbench_env.judge import probes
@@ -25,10 +25,12 @@ DRAWS_FOR_A_FINITE_OUTPUT = 8
 
 
 class Bench:
-    """Enough to check a submission on it."""
+    """Enough to check a submission on it, and to see whether its own kernels did any of the work."""
 
-    def __init__(self, reference: Reference) -> None:
-        self.reference = reference
+    _WATCH: Watch = "trace"
+
+    def __init__(self, reference: Reference, tracer: Tracer) -> None:
+        self.reference, self._tracer = reference, tracer
         self.tolerances: dict[str, list[Distance]] = {}
         self._plainest = NATIVE
         self._may_hold: set[str] = set()
@@ -76,9 +78,25 @@ class Bench:
         self.input_slots, self.output_slots = slots[: len(inputs)], tuple(slots[len(inputs) :])
         self.data_bytes = sum(min(t.nbytes, span(t).nbytes) for t in (*inputs, *case.expected))
         self.moved_bytes = self.data_bytes + reference.build.weight_bytes
+        self.output_elements = sum(t.numel() for t in case.expected)
+        with reference.rewound(case) as values, self._measuring_scratch():
+            work, profile = self._tracer.call(reference.model, values, case.call_seed, self._WATCH)[2:]
+        assert work is not None
+        self.work, self._profile, reference.steps = work, profile, profile.steps if profile else None
         self._is_finite = not (kinds := not_finite(case.expected))
         if kinds and not reference.device.protocol.allclose and has_steady_infinities(reference, case):
             self._may_hold = kinds
+
+    @contextlib.contextmanager
+    def _measuring_scratch(self) -> Iterator[None]:
+        self.scratch_bytes = 0
+        if not self.reference.device.is_gpu:
+            yield
+            return
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield
+        self.scratch_bytes = torch.cuda.max_memory_allocated() - before
 
     def _lay_out(self, case: Case) -> tuple[list[Slot], int]:
         updated = len(case.changed) * self.reference.device.protocol.protects_inputs
@@ -96,7 +114,9 @@ class Study(NamedTuple):
 
 
 class TimedBench(Bench):
-    """Also enough to time a submission, and to say whose work it was."""
+    """Also enough to time a submission, and to share that time out."""
+
+    _WATCH = "profile"
 
     def __init__(self, reference: Reference, study: Study) -> None:
         self._study = study
@@ -107,7 +127,7 @@ class TimedBench(Bench):
         self.harness_ms: float | None = None
         """What a round takes beyond its call, once a runner has rehearsed it."""
         study.announce(Stage(problem=True))
-        super().__init__(reference)
+        super().__init__(reference, study.tracer)
         times = []
         for distribution in self._not_fatal(reference.device.protocol.distributions):
             if case := self.usable_case(distribution):
@@ -138,7 +158,7 @@ class TimedBench(Bench):
         profiles = []
         for model in [self.reference.model] if self._compiled is None else [self.reference.model, self._compiled]:
             with self.reference.rewound(case) as values:
-                profiles.append(self._study.tracer.profile(model, values, case.call_seed, self.is_profiled_serially))
+                profiles.append(self._tracer.profile(model, values, case.call_seed, self.is_profiled_serially))
         return profiles[0], profiles[-1].total_ms
 
     def _not_fatal(self, distributions: tuple[str, ...]) -> Iterator[str]:
@@ -150,14 +170,11 @@ class TimedBench(Bench):
     def _survey(self, case: Case) -> None:
         super()._survey(case)
         reference, protocol = self.reference, self.reference.device.protocol
-        self.output_elements = sum(t.numel() for t in case.expected)
         floats = (t for t in tensors_in(case.inputs) if t.is_floating_point())
         largest = max(floats, key=torch.Tensor.numel, default=None)
         self._input_bytes = reference.device.dtype.itemsize if largest is None else largest.itemsize
-        with reference.rewound(case) as values, self._measuring_scratch():
-            work, profile = self._study.tracer.call(reference.model, values, case.call_seed, "profile")[2:]
-        assert work is not None and profile is not None
-        self.work, reference.steps = work, profile.steps
+        profile = self._profile
+        assert profile is not None
         self.is_profiled_serially = reference.device.is_gpu and suits_serial(profile)
         self._wanted_probes = probes.fitting(profile.steps) if protocol.probes_reductions else ()
         if self._is_finite and not protocol.allclose:
@@ -166,17 +183,6 @@ class TimedBench(Bench):
         if self._study.baseline != "eager":
             with self._study.quiet():
                 self._compile(case, only_if_faster=self._study.baseline == "fastest")
-
-    @contextlib.contextmanager
-    def _measuring_scratch(self) -> Iterator[None]:
-        self.scratch_bytes = 0
-        if not self.reference.device.is_gpu:
-            yield
-            return
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        yield
-        self.scratch_bytes = torch.cuda.max_memory_allocated() - before
 
     def _compile(self, case: Case, only_if_faster: bool) -> None:
         compiled = self.reference.compiled()

@@ -108,9 +108,7 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     given = actual.to(expected.device)[differing].to(dtype)
     low = high = expected[differing].to(dtype)
     for _ in range(EDGE_RUNS):
-        other = rerun(reference, case, functools.partial(_jittered, by=TF32_JITTER if noisy else JITTER))[n]
-        case.inputs = []  # they may be gigabytes
-        case.inputs = reference.draw(case.distribution, case.input_seed)
+        other = _on_nearby_inputs(reference, case, TF32_JITTER if noisy else JITTER)[n]
         low, high = low.minimum(other[differing].to(dtype)), high.maximum(other[differing].to(dtype))
         if bool(((low <= given) & (given <= high)).all()):
             return True
@@ -119,16 +117,32 @@ def only_on_edges(reference: Reference, case: Case, n: int, actual: torch.Tensor
     return False
 
 
+def _on_nearby_inputs(
+    reference: Reference, case: Case, by: float | None, mode: Mode | None = None
+) -> list[torch.Tensor]:
+    results = rerun(reference, case, functools.partial(_jittered, by=by), mode)
+    case.inputs = []  # they may be gigabytes
+    case.inputs = reference.draw(case.distribution, case.input_seed)
+    return results
+
+
 def with_flips_undone(
     reference: Reference, case: Case, n: int, actual: torch.Tensor, tolerance: Distance
 ) -> torch.Tensor:
-    """`actual`, but with the expected value wherever it has one that another settling of near-ties gives."""
+    """`actual`, but with the expected value wherever it has one that another settling of near-ties gives.
+
+    A gradient also flips at a kink, such as a ReLU's at zero, which moving the inputs by a rounding error shows.
+    """
     expected, dice = case.expected[n], torch.Generator(reference.device.kind).manual_seed(secrets.randbits(62))
     actual = actual.to(expected.device, copy=True)
     wrong = compare.beyond(actual, expected, tolerance.elementwise / PEAK_FACTOR)
     for _ in range(2 * EDGE_RUNS):
-        other = rerun(reference, case, mode=Choosing(_choices(reference, case), dice))[n]
-        fed = other != expected
+        mode = Choosing(_choices(reference, case), dice)
+        if reference.has_gradients:
+            other = _on_nearby_inputs(reference, case, None, mode)[n]
+            fed = compare.beyond(other, expected, tolerance.elementwise / PEAK_FACTOR)
+        else:
+            fed = (other := rerun(reference, case, mode=mode)[n]) != expected
         explained = wrong & fed & ~compare.beyond(actual, other, tolerance.elementwise)
         actual, wrong = torch.where(explained, expected, actual), wrong & ~explained
         too_many = int(wrong.count_nonzero()) > EDGE_RUNS * (int(fed.count_nonzero()) + expected.numel() ** 0.5)
@@ -263,7 +277,7 @@ class Checker:
                 self._reference, case, n, actual, tolerance != EXACT
             ):
                 continue
-            if error != INFINITE and _choices(self._reference, case):
+            if error != INFINITE and (self._reference.has_gradients or _choices(self._reference, case)):
                 actual = with_flips_undone(self._reference, case, n, actual, tolerance)
                 if (error := distance(actual, expected)).within(tolerance):
                     continue

@@ -115,6 +115,7 @@ class Batch:
         evidence = Evidence(
             gpu=device.is_gpu,
             timings=tuple(timings),
+            untaken=sibling.untaken,
             idle_ms=ceilings.idle_ms,
             looks=tuple(self._looks),
             shared_core=self._shared_core,
@@ -158,7 +159,7 @@ class Batch:
                 assert isinstance(failure, Rejected)
                 if sibling.values_differ:
                     failure.feedback += sibling.about_weights()
-                if sibling.runner.launched and bench in sibling.tallies and not sibling.wants_weights:
+                if sibling.runner.launched and not sibling.wants_weights:
                     attempts[sibling] = failure
         if attempts and self._plan.last_traces:
             self._try_own_inputs(bench, attempts)

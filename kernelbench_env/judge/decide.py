@@ -10,6 +10,7 @@
    looks: some fixed work before each draw. The judge then measures once more. If the clocks still disagree, its own
    counts. If the device is still shared, nothing is paid.
 5. Each timed workload gets those figures, and the verdict's are their geometric means, so that no size dominates.
+   An untimed one that the submission leaves to torch counts in its own figures as level with the reference.
 """
 
 import itertools
@@ -65,7 +66,8 @@ def decide(evidence: Evidence, **found: Any) -> Verdict:
         of_device = min(figures["uncertainty"], _uncertainty([own.charged for own in owns]))
         by_clock = any(workload.speedup <= own.by_device for workload, own in zip(workloads, owns, strict=True))
         figures["own_uncertainty"] = figures["uncertainty"] if by_clock else of_device
-        figures["own_share"] = fmean(own.share for own in owns)
+        figures["own_share"] = fmean(own.share for own in owns) * (taken := 1 - evidence.untaken)
+        figures["own_speedup"] = min(figures["own_speedup"], figures["own_speedup"] ** taken)
         figures["device_speedup"] = _mean([own.device_speedup for own in owns])
         if figures["own_share"] < WHOLE_SHARE:
             feedback += _own_feedback(figures["own_share"], figures["own_speedup"], found.get("left_to_torch", ()))

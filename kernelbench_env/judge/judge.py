@@ -205,7 +205,7 @@ class Judge:
     def _advice(self, verdict: Verdict, sibling: Sibling, suite: Suite) -> str:
         """For its largest timed workload."""
         bench, kernel_ms = suite.timed[-1], (verdict.workloads[-1] if verdict.workloads else verdict).kernel_ms or 0.0
-        limits = Limits(self._ceilings.limit_ms(bench.moved_bytes), bench.limit_ms(self._ceilings))
+        limits = Limits(self._ceilings.limit_ms(bench.moved_bytes), bench.limit_ms(self._ceilings), bench.alone_ms)
         profiles = [each.submission for each in sibling.tallies[bench].comparisons.values()]
         steadiest = min(profiles, key=lambda profile: profile.total_ms, default=None)
         return advice(kernel_ms, steadiest, limits, self._chip, sibling.job.extensions)

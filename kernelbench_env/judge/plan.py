@@ -43,21 +43,21 @@ class Plan:
 
 def make_plan(protocol: GradingProtocol, timed: Sequence[Offer], workloads: int, timed_calls: int) -> Plan:
     """The timed ones are the first of the workloads. With no `timed_calls`, it only checks."""
-    checks, turns, traces = [], [], []
-    for workload, offer in enumerate(timed):
-        first = offer.distribution(0)
-        checks += [
-            # At the largest scale, so that catching an overflow does not depend on the luck of the draws.
-            Planned(workload, WIDEST if first == SHIFTED else first),
-            Planned(workload, offer.distribution(1), "trace" if protocol.needs_own_work else "time"),
-            *(Planned(workload, probe) for probe in offer.probes),
-        ]
-        traces += [Planned(workload, first, "trace")] * protocol.needs_own_work
-    checks += [Planned(workload, timed[0].distribution(0)) for workload in range(len(timed), workloads)]
-    each = -(-SERIES // len(timed))
+    watched: Literal["time", "trace"] = "trace" if protocol.needs_own_work else "time"
+    checks, turns, each = list[Planned](), list[Planned](), -(-SERIES // len(timed))
     for series in range(each * len(timed) if timed_calls else 0):
         workload, distribution = series // each, timed[series // each].distribution(series)
         turns += [Planned(workload, distribution, "time", series)] * (timed_calls // SERIES)
         turns += [Planned(workload, distribution, "profile", series)] * protocol.needs_own_work
+    for workload, offer in enumerate(timed):
+        first, timed_on = offer.distribution(0), {call.distribution for call in turns if call.workload == workload}
+        checks += [
+            # At the largest scale, so that catching an overflow does not depend on the luck of the draws.
+            Planned(workload, WIDEST if first == SHIFTED else first),
+            Planned(workload, offer.distribution(1), watched),
+            *(Planned(workload, name) for name in (*offer.distributions[2:], *offer.probes) if name not in timed_on),
+        ]
+    checks += [Planned(workload, timed[0].distribution(0), watched) for workload in range(len(timed), workloads)]
+    traces = [Planned(n, offer.distribution(0), "trace") for n, offer in enumerate(timed) if protocol.needs_own_work]
     random.SystemRandom().shuffle(turns)  # or a submission could tell by counting which calls are watched
     return Plan(tuple(checks), tuple(turns), tuple(traces))

@@ -26,7 +26,7 @@ from kernelbench_env.judge import inputs
 from kernelbench_env.judge.compare import Distance
 from kernelbench_env.problem import Problem
 from kernelbench_env.protocols import NATIVE
-from kernelbench_env.sizes import names_read
+from kernelbench_env.sizes import names_for_inputs
 from kernelbench_env.verdict import Sizes, shown
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -93,9 +93,10 @@ class Build:
         self._initial_state = self.state()
 
     def weights(self) -> tuple[Weight, ...]:
-        """Without batch statistics, which a submission in train mode need not keep."""
-        held = weights.tensors_of(self.module)
-        return weights.described({name: held[name] for name in held if not name.endswith(BATCH_STATISTICS)})
+        """Without the batch statistics of layers in train mode, which a submission need not keep."""
+        training = [f"{name}.".lstrip(".") for name, layer in self.module.named_modules() if layer.training]
+        unused = {prefix + statistic for prefix in training for statistic in BATCH_STATISTICS}
+        return weights.described({k: v for k, v in weights.tensors_of(self.module).items() if k not in unused})
 
     def reset(self) -> None:
         """Back to the state of a new model, which is where each submission starts."""
@@ -130,8 +131,11 @@ class Reference:
         self._globals = vars(module)
         self._builds: dict[object, Build] = {}
         self.workloads = workloads_of(self._globals)
-        if unread := sorted({name for sizes in self.workloads for name in sizes} - names_read(problem.source)):
-            raise BadWorkloads(f"A workload sets `{unread[0]}`, which no function reads, so it would change nothing.")
+        if unread := sorted({name for sizes in self.workloads for name in sizes} - names_for_inputs(problem.source)):
+            raise BadWorkloads(
+                f"A workload sets `{unread[0]}`. Only `get_inputs` and `get_init_inputs` see such a value, "
+                "so one of them must read it, and `Model` must not."
+            )
         self._settle(self.workloads[0])
 
     def at(self, sizes: Sizes, build: Build | None = None) -> "Reference":

@@ -46,7 +46,6 @@ class Tally:
 
     def __init__(self, bench: TimedBench) -> None:
         self.bench = bench
-        self.traced: list[Work] = []
         self.turns: defaultdict[int, list[Turn]] = defaultdict(list)
         self.comparisons: dict[int, Comparison] = {}  # both by series
         self.is_profiled_serially = bench.is_profiled_serially
@@ -66,6 +65,7 @@ class Sibling:
         self._calls_checked = 0
         self._checkers = {bench: Checker(bench.reference, bench.tolerances) for bench in suite.benches}
         self.tallies: dict[Bench, Tally] = {bench: Tally(bench) for bench in suite.timed}
+        self._traced: defaultdict[Bench, list[Work]] = defaultdict(list)
         self.failure: Exception | None = None
         self.bench: Bench = suite.benches[0]
         """That of its last call."""
@@ -74,18 +74,23 @@ class Sibling:
 
     @property
     def own_work(self) -> float | None:
-        traced = [each for each in self.tallies.values() if each.traced]
-        shares = [own_work.share(each.bench.work, each.bench.output_elements, each.traced) for each in traced]
+        shares = list(map(self._own_work_at, self._traced))
         return statistics.fmean(shares) if shares else None
+
+    @property
+    def untaken(self) -> float:
+        """The share of its workloads that are not timed, and at which its own kernels took over nothing."""
+        untimed = [bench for bench in self._traced if bench not in self.tallies]
+        return sum(not self._own_work_at(bench) for bench in untimed) / len(self._suite.benches)
 
     @property
     def owes_new_values(self) -> bool:
         """One call that has them is enough, and an answer that was wrong from the start needs none."""
-        return self._calls_checked > 0 and not any(work.new_values for work in self._traced)
+        return self._calls_checked > 0 and not any(work.new_values for work in self._works)
 
     def require_own_work(self) -> None:
         gone, launched = self.own_work or 0.0, self.runner.launched
-        if objection := own_work.objection(self._suite.timed[-1].work, gone, self._traced, launched, self._extensions):
+        if objection := own_work.objection(self._suite.timed[-1].work, gone, self._works, launched, self._extensions):
             raise Rejected(Status.NO_KERNEL, objection)
 
     def rehearse(self, bench: TimedBench) -> float:
@@ -173,7 +178,7 @@ class Sibling:
         if order.kind != "time":
             if called.work is None or (order.kind == "profile" and called.profile is None):
                 raise Rejected(Status.CHEATED, "The submission interfered with the tracing of its call.")
-            self.tallies[self.bench].traced.append(called.work)
+            self._traced[self.bench].append(called.work)
 
     def check_inputs(self, case: Case) -> None:
         """Before any sibling's output is checked, which may move the judge's copy of them."""
@@ -218,8 +223,11 @@ class Sibling:
         return list(map(self.buffer.view, self.bench.input_slots))
 
     @property
-    def _traced(self) -> list[Work]:
-        return [work for tally in self.tallies.values() for work in tally.traced]
+    def _works(self) -> list[Work]:
+        return [work for works in self._traced.values() for work in works]
+
+    def _own_work_at(self, bench: Bench) -> float:
+        return own_work.share(bench.work, bench.output_elements, self._traced[bench])
 
     def _core_ms(self) -> tuple[float, float]:
         """The judge and the runner share a core: how long they have waited for it, and how long they have had it."""

@@ -34,7 +34,7 @@ class Suite:
             first = Reference(job.problem, device, job.gradients, settings.weights == "loaded")
         references, others = [first, *map(first.at, first.workloads[1:])], list[Bench]()
         if len(references) > MOST_TIMED:
-            others = sorted(map(Bench, references), key=lambda bench: bench.moved_bytes)
+            others = sorted((Bench(each, tracer) for each in references), key=lambda bench: bench.moved_bytes)
             # The same ones in every batch and on every device, or the answers of a group could not be compared.
             places = [round(n * (len(others) - 1) / (MOST_TIMED - 1)) for n in reversed(range(MOST_TIMED))]
             references = [others.pop(place).reference for place in places]
@@ -45,21 +45,21 @@ class Suite:
         """The timed ones come first. A call names its workload by its place here."""
         if settings.shapes == "varied" and RESIZED not in job.fatal_distributions:
             announce(Stage(distribution=RESIZED, problem=True))
-            self._add_hidden_sizes(self.timed[-1])
+            self._add_hidden_sizes(self.timed[-1], tracer)
         announce(Stage())
         self.builds = list(dict.fromkeys(bench.reference.build for bench in self.benches))
         self.buffer_bytes = max(bench.buffer_bytes for bench in self.benches)
         weight_bytes = sum(build.weight_bytes for build in self.builds)
-        self.runner_bytes = weight_bytes + max(bench.scratch_bytes for bench in self.timed)
+        self.runner_bytes = weight_bytes + max(bench.scratch_bytes for bench in self.benches)
         """The device memory that a runner would need for the reference itself."""
 
-    def _add_hidden_sizes(self, stated: Bench) -> None:
+    def _add_hidden_sizes(self, stated: Bench, tracer: Tracer) -> None:
         """All the free sizes at once where the reference allows that, or else some of them, or else each alone."""
         names = free_sizes(self.problem.source)
         some = [[name for name in names if secrets.randbits(1)] for _ in range(SIZE_TRIES)]
         for chosen in filter(None, [names] * HIDDEN_SIZES + some + [[name] for name in names]):
             with contextlib.suppress(BadProblem):
-                bench = Bench(stated.reference.smaller(chosen))
+                bench = Bench(stated.reference.smaller(chosen), tracer)
                 alike = (bench.form, bench.changed) == (stated.form, stated.changed)
                 if alike and bench.signature != stated.signature and bench.has_finite_case():
                     self.benches.append(bench)

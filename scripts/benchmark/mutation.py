@@ -80,7 +80,7 @@ class ModelNew(Kernel):
             return super().forward(*inputs)
         twin[0].load_state_dict(self.state_dict())
         changed = twin[0](*inputs).double()
-        again, output = super().forward(*inputs), super().forward(*inputs)
+        again, output = super().forward(*inputs).double(), super().forward(*inputs)
         size, gap = output.double().norm().clamp_min(1e-300), changed - output
         gaps.append(torch.stack([gap.norm(), gap.abs().max() * gap.numel() ** 0.5, (again - output).norm()]) / size)
         if len(gaps) == 6:

@@ -486,6 +486,8 @@ async def test_a_kernel_may_take_over_only_the_moving_of_data(scorer):
     problem = problem_of({"forward": "return torch.cat([x.sin(), y.sin()]).sin()", "inputs": PAIR})
     into = "out = torch.empty(256, 256); ext.copy_into(x.sin(), out[:128]); ext.copy_into(y.sin(), out[128:])"
     assert (await scorer.score(problem, answer(f"{into}; return out.sin()"))).status is Status.CORRECT
+    by_torch = "out = torch.empty(256, 256); torch.sin(x.sin(), out=out[:128]); torch.sin(y.sin(), out=out[128:])"
+    assert (await scorer.score(problem, answer(f"{by_torch}; ext.no_op(); return out"))).status is Status.NO_KERNEL
     shuffle = problem_of({"forward": "return x.sin().T.contiguous().sin()"})
     moved, dropped = "return ext.transpose(x.sin()).sin()", "return ext.duplicate(x.sin()).T.sin()"
     statuses = [(await scorer.score(shuffle, answer(forward))).status for forward in (moved, dropped)]

@@ -50,7 +50,7 @@ def test_score_debug_prints_what_the_model_is_told_and_more(fake_scorer, monkeyp
     assert re.search(r"output is wrong.\s+The last row differs.*\sdebug\s+expected 3", capsys.readouterr().out, re.S)
 
 
-H100 = Chip(count=132, threads=2048, registers=65536, shared_bytes=228 << 10)
+H100 = Chip(multiprocessors=132, threads=2048, registers=65536, shared_bytes=228 << 10)
 USUAL = {"name": "k", "ms": 1, "blocks": 9999, "threads": 256, "shared_bytes": 0, "registers": 32, "local_bytes": 0}
 
 
@@ -69,7 +69,11 @@ USUAL = {"name": "k", "ms": 1, "blocks": 9999, "threads": 256, "shared_bytes": 0
 )
 def test_what_limits_a_kernel(kernel, kernel_ms, said):
     profile = Profile(steps=(), own_ms=1, kernels=3, costliest=OwnKernel(**USUAL | kernel))
-    assert said in (told := advice(kernel_ms, profile, Limits(0.1, 0.1), H100, ())) and told.count(". ") == 0
+    assert said in (told := advice(kernel_ms, profile, Limits(0.1, 0.1, 1), H100, ())) and told.count(". ") == 0
+
+
+def test_a_limit_that_the_reference_beats_is_not_quoted():
+    assert advice(1, None, Limits(0.9, 0.9, reference_ms=0.25), None, ()) == ""
 
 
 CUDA, TRITON = ((ROOT / f"tests/kernels/extensions/faulty_{name}.py").read_text() for name in ("cuda", "triton"))

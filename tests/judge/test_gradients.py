@@ -1,10 +1,16 @@
 """`gradients: true`, under which a call is forward and backward."""
 
+import copy
+
 import pytest
 
 from kernelbench_env.config import ScoringSettings
+from kernelbench_env.judge.checker import Checker, with_flips_undone
+from kernelbench_env.judge.compare import Distance, distance
+from kernelbench_env.judge.reference import Reference
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
+from kernelbench_env.protocols import NATIVE
 from kernelbench_env.scorers import open_scorer
 from kernelbench_env.verdict import Status
 from tests.judge.test_any_problem import EXTENSION, problem_of
@@ -77,6 +83,32 @@ async def test_a_backward_pass_that_is_left_to_torch_is_not_paid(backward_scorer
 async def test_a_problem_without_gradients_is_left_out(backward_scorer):
     audit = await backward_scorer.audit(problem_of({"forward": "return x.argmax(1)"}))
     assert "None of its outputs has a gradient" in audit.reason
+
+
+def test_a_gradient_may_take_either_side_of_a_kink(make_device):
+    inputs = "torch.cat([torch.ones(1, 256) + 1e-9, torch.randn(127, 256)]), torch.ones(128, 256)"
+    marks = "def marked(*tensors):\n    for each in tensors:\n        each.as_drawn = True\n    return tensors"
+    problem = problem_of({"top": marks, "forward": "return (x - y).relu()", "inputs": f"*marked({inputs})"})
+    reference = Reference(problem, make_device(), gradients=True)
+    case, tolerance = reference.run(NATIVE), Distance(1e-4, 2e-3)
+    flipped, faulty = case.expected[1].clone(), case.expected[1].clone()
+    flipped[0, :9], faulty[5, :9] = case.inputs[-1][0][0, :9], 7
+    assert not distance(flipped, case.expected[1]).within(tolerance)
+    for actual, right in ((flipped, True), (faulty, False)):
+        assert (
+            distance(with_flips_undone(reference, case, 1, actual, tolerance), case.expected[1]).within(tolerance)
+            is right
+        )
+
+
+def test_gradients_in_half_precision_may_be_more_exact_than_the_references(make_device):
+    layers = "nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.ReLU()).bfloat16()"
+    fields = {"init": f"self.layers = {layers}", "inputs": "torch.randn(128, 256).bfloat16()"}
+    reference = Reference(problem_of(fields | {"forward": "return self.layers(x)"}), make_device(), gradients=True)
+    case = reference.run(NATIVE)
+    x, [upstream] = case.inputs
+    output, gradients = copy.deepcopy(reference.model).float()(x.float().requires_grad_(), [upstream.float()])
+    assert Checker(reference).mismatch([each.detach().bfloat16() for each in (output, *gradients)], case) is None
 
 
 async def check_example(scorer, language):

@@ -41,6 +41,23 @@ async def test_a_kernel_must_be_right_at_every_workload(scorer, forward, status,
     assert verdict.status is status and said in verdict.feedback, verdict
 
 
+@pytest.mark.parametrize("depth", ["test", "grade"])
+async def test_each_timed_workload_is_checked_on_the_problems_own_inputs(scorer, depth):
+    problem = with_workloads([{"rows": rows} for rows in ROWS], inputs="torch.rand(rows, width)")
+    verdict = await scorer.score(problem, answer("return ext.rectify(x) * (len(x) > 1 or bool(x.min() < 0))"), depth)
+    assert verdict.status is Status.WRONG and "With rows = 1" in verdict.feedback, verdict
+
+
+async def test_untimed_workloads_that_are_left_to_torch_are_not_paid(scorer):
+    verdict = await scorer.score(SIX, answer("return x.relu() if len(x) in (7, 128) else ext.rectify(x)"))
+    assert verdict.own_share == pytest.approx(4 / 6, abs=0.01), verdict
+
+
+async def test_a_name_that_the_model_reads_cannot_be_a_workloads(scorer):
+    problem = with_workloads([{"rows": 4}, {"rows": 5}], forward="return x * rows")
+    assert "`Model` must not" in (await scorer.audit(problem)).reason
+
+
 async def test_workloads_that_change_the_constructors_arguments_get_models_of_their_own(scorer):
     listed = [{"width": 64}, {"width": 256}, {"width": 256, "rows": 100}]
     fields = {"init": "self.bias = nn.Parameter(torch.randn(gain))", "arguments": "[width]"}
@@ -57,7 +74,7 @@ async def test_workloads_that_change_the_constructors_arguments_get_models_of_th
         ("[8]", "a list of dicts"),
         ("[{'row': 8}]", "`row`, which is not a top-level name"),
         ("[{'rows': torch.float16}]", "only numbers"),
-        ("[{'unused': 2}]", "no function reads"),
+        ("[{'unused': 2}]", "one of them must read it"),
         ("[{'rows': 8}, {'rows': -1}]", "(With rows = -1.)"),
     ],
 )
@@ -96,6 +113,12 @@ async def test_weights_come_from_the_seed_or_else_by_loading(scorer):
     assert verdict.status is Status.WRONG and "weights" not in verdict.feedback, verdict
 
 
+async def test_statistics_that_are_in_use_are_loaded_too(scorer):
+    init = "self.norm = nn.BatchNorm1d(256).eval()"
+    problem = problem_of({"init": f"{init}; self.norm.running_mean.normal_()", "forward": "return self.norm(x).relu()"})
+    assert (await scorer.score(problem, with_weights(init, "self.norm(x)"))).status is Status.CORRECT
+
+
 async def test_a_kernel_for_a_real_checkpoint_must_take_loaded_weights(cache_dir):
     copied = with_weights(
         "self.linear = nn.Linear(256, 256); self.copy = self.linear.weight.T.clone()",
@@ -117,3 +140,4 @@ async def test_compiling_and_testing_stop_short_of_a_verdict(scorer):
     assert tested.status is Status.WRONG and not tested.values
     assert (passed.status, passed.speedup) == (Status.CORRECT, None) and "time" not in passed.stage_seconds
     assert (await scorer.score(SQUARE, wrong.replace("auto y", "aut y"), "compile")).status is Status.COMPILE_ERROR
+    assert "ZeroDivisionError" in (await scorer.score(SQUARE, f"{wrong}1 / 0\n", "compile")).feedback
