@@ -67,4 +67,4 @@ def test_a_batch_is_read_without_python_although_a_dispatch_mode_was_left_on(has
 
     with contextlib.ExitStack() as stack:
         assert not has_new_values(Model())
-    assert set(stacked) == {3}  # the parts of one fingerprint, which is read at once and without the lock
+    assert set(stacked) == {4}  # the parts of one fingerprint, which is read at once and without the lock

@@ -140,4 +140,4 @@ async def test_compiling_and_testing_stop_short_of_a_verdict(scorer):
     assert tested.status is Status.WRONG and not tested.values
     assert (passed.status, passed.speedup) == (Status.CORRECT, None) and "time" not in passed.stage_seconds
     assert (await scorer.score(SQUARE, wrong.replace("auto y", "aut y"), "compile")).status is Status.COMPILE_ERROR
-    assert "ZeroDivisionError" in (await scorer.score(SQUARE, f"{wrong}1 / 0\n", "compile")).feedback
+    assert "ZeroDivisionError" in (await scorer.score(SQUARE, f"{wrong}ratio = 1 / 0\n", "compile")).feedback
