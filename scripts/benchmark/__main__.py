@@ -9,7 +9,18 @@ from pathlib import Path
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problems import DEFAULT_DATASET
 
-WORKLOADS = ("rate", "repeat", "workloads", "own_speed", "mutants", "builds", "soak", "faults", "duplicates", "scale")
+WORKLOADS = (
+    "rate",
+    "repeat",
+    "workloads",
+    "own_speed",
+    "mutants",
+    "builds",
+    "soak",
+    "faults",
+    "duplicates",
+    "commands",
+)
 
 
 def main() -> None:
