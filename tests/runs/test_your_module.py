@@ -1,12 +1,16 @@
 """The manual's page, from a block of a transformers model to that model with a kernel in it."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from kernelbench_env import cli
+from kernelbench_env.languages import BUNDLED
 from tests.support.commands import flags
 from tests.support.manual import blocks, commands
 
@@ -61,4 +65,36 @@ def test_a_block_goes_through_a_run_and_back_into_its_model(server, cache_dir, t
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for ninja
     script = BEFORE + swapping + AFTER
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
+    assert done.stdout.strip() == "matched", done.stderr
+
+
+ON_A_GPU = """
+import torch
+from gap import Model
+from kernel_gap import ModelNew
+
+original, fast = Model(2000).cuda(), ModelNew(2000).cuda()
+fast.load_state_dict(original.state_dict())
+for rows, checked in ((4096, True), (77, False)):
+    x = torch.randn(rows, 2000, device="cuda", requires_grad=True)
+    assert fast.uses_kernel(x) == checked
+    for model in (fast, torch.compile(fast, fullgraph=True)):
+        ours, theirs = ([y := each(x), torch.autograd.grad(y.mean(), [x, each.center])] for each in (model, original))
+        torch.testing.assert_close(ours, theirs)
+print("matched")
+"""
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_is_exported_and_runs_on_a_gpu(cache_dir, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    problem, answer = ((BUNDLED["triton"].example / name).read_text() for name in ("problem.py", "backward.py"))
+    Path("gap.py").write_text(problem.replace("8192", "rows") + "\nrows = 4096\n")
+    Path("answers.jsonl").write_text(json.dumps({"problem": "gap.py", "text": answer}))
+    scoring = flags(devices="cuda:0", language="triton", cache_dir=cache_dir)
+    run = flags(problems="gap.py", replay="answers.jsonl", gradients=True, shapes="varied", run_dir="run")
+    assert cli.main(["evaluate", *scoring, *run, *flags(tokenizer_name="bytes")]) == 0, capsys.readouterr()
+    assert cli.main(["export", "run", "--format", "module", *scoring]) == 0, capsys.readouterr()
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "run/export/modules")}
+    done = subprocess.run([sys.executable, "-c", ON_A_GPU], env=variables, capture_output=True, text=True)
     assert done.stdout.strip() == "matched", done.stderr
