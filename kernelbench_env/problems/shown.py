@@ -37,7 +37,10 @@ def imported_code(source: str) -> str:
     """Those that it names come first, and then what they use, as far as `MAX_CHARS` allows."""
     try:
         tree = _parsed(source)
-        pending = list(_used(tree, _outline(tree, ""), ""))
+        outline = _outline(tree, "")
+        if {path.partition(".")[0] for path in (*outline.imported.values(), *outline.starred)} <= _WELL_KNOWN:
+            return ""
+        pending = list(_used(tree, outline, ""))
         shown: dict[_Definition, str] = {}
         for found in pending:
             if found in shown:

@@ -25,12 +25,16 @@ class _Fenced(NamedTuple):
 
 
 class Fences(Mode):
-    """Puts margins around each tensor that is made in here, and finds out whether anything wrote to them."""
+    """Puts margins around each tensor that is made in here, and finds out whether anything wrote to them.
+
+    It only copies memory on the device, since each kernel that it used would take a new process milliseconds to load.
+    """
 
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device
         self._fenced: list[_Fenced] = []
+        self._filler = torch.full((MARGIN_BYTES,), FILLER, dtype=torch.uint8, device="cpu").to(device.kind)
         self._new_bytes = 0
         self._breach = ""
 
@@ -70,7 +74,8 @@ class Fences(Mode):
         shape, strides, values = tensor.shape, tensor.stride(), tensor.untyped_storage()[:size] if keep_values else None
         tensor.set_(torch.UntypedStorage(device=tensor.device))  # frees its memory first, unless the values are wanted
         block = torch.empty(size + 2 * MARGIN_BYTES, dtype=torch.uint8, device=tensor.device)
-        _margins(block).fill_(FILLER)
+        for margin in _margins(block):
+            margin.copy_(self._filler)
         inside = block.untyped_storage()[MARGIN_BYTES : MARGIN_BYTES + size]
         tensor.set_(inside if values is None else inside.copy_(values), 0, shape, strides)
         kind = str(tensor.dtype).removeprefix("torch.")
@@ -81,7 +86,11 @@ class Fences(Mode):
         """Checks them all, and lets go of those that are no longer used."""
         self._device.synchronize()
         if self._fenced and not self._breach:
-            written = torch.stack([_margins(each.block) for each in self._fenced]) != FILLER
+            margins = [margin for each in self._fenced for margin in _margins(each.block)]
+            copies = self._filler.new_empty(len(margins), MARGIN_BYTES)
+            for copy, margin in zip(copies, margins, strict=True):
+                copy.copy_(margin)
+            written = copies.cpu().view(-1, 2, MARGIN_BYTES) != FILLER
             if written.any():
                 n, side = written.any(2).nonzero()[0].tolist()
                 places = written[n, side].nonzero()
@@ -97,8 +106,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return usual and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _margins(block: torch.Tensor) -> torch.Tensor:
-    return block.as_strided((2, MARGIN_BYTES), (len(block) - MARGIN_BYTES, 1))
+def _margins(block: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return block[:MARGIN_BYTES], block[-MARGIN_BYTES:]
 
 
 def _line() -> str:

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import filelock
 import yaml
+from pydantic_core import to_json
 
 from kernelbench_env import __version__
 from kernelbench_env.errors import HostError, InputError
@@ -139,10 +140,7 @@ class RunFolder:
         extra = self._config.env.data_path_to_save_groups
         header = {"format", "rollout", "turn", "problem"}
         lines = [
-            json.dumps(
-                {**outcome.model_dump(include=header | {"extra"} if outcome.extra else header), **data},
-                separators=(",", ":"),
-            )
+            to_json({**outcome.model_dump(include=header | {"extra"} if outcome.extra else header), **data}).decode()
             for outcome, data in groups
             if data and (own or extra)
         ]
