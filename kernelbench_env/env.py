@@ -33,7 +33,7 @@ from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import DropCause, Sample
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings
 from kernelbench_env.settings.urls import without_credentials
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 
 logger = logging.getLogger(__name__)
 

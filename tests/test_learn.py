@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.programs import started
 from kernelbench_env.settings import load_config
+from kernelbench_env.system.programs import started
 from scripts.learn import problems, recipe, teacher
 from scripts.learn.recipe import Plan, Recipe
 from tests.support.recorded import sample, write_run

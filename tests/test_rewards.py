@@ -10,7 +10,7 @@ from kernelbench_env import rewards as module
 from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.rewards import RewardContext, RewardSettings
-from kernelbench_env.tasks import run_blocking
+from kernelbench_env.system.tasks import run_blocking
 from kernelbench_env.verdict import Status, Verdict
 
 DOCS = (Path(__file__).parents[1] / "docs/rewards.md").read_text()

@@ -14,7 +14,7 @@ from kernelbench_env.problems import load_problems
 from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.settings import Config
 from kernelbench_env.sizes import resized
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import Audit
 
 

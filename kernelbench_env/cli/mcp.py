@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from kernelbench_env import scorers
 from kernelbench_env.settings import Config
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 
 
 async def run(args: Namespace, config: Config) -> int:

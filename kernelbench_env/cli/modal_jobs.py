@@ -23,9 +23,9 @@ from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine import devices
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.problem import Problem
-from kernelbench_env.programs import Program, atropos_api, ended_before_answer, first_to_end, on_gpus, started
 from kernelbench_env.submission import extract_code
-from kernelbench_env.tasks import run_blocking
+from kernelbench_env.system.programs import Program, atropos_api, ended_before_answer, first_to_end, on_gpus, started
+from kernelbench_env.system.tasks import run_blocking
 from kernelbench_env.verdict import Record, Status
 
 PROGRAM = (sys.executable, "-m", "kernelbench_env")

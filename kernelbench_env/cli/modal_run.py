@@ -18,13 +18,13 @@ from kernelbench_env.cli.terminal import start_logging
 from kernelbench_env.errors import HostError, InputError, KernelBenchEnvError
 from kernelbench_env.languages import language_for
 from kernelbench_env.problems import load_problem
-from kernelbench_env.resources import read_text
 from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.scorers.modal import deployment
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config, load_config, split_flags
 from kernelbench_env.settings.inference import DEFAULT_URL
-from kernelbench_env.tasks import run_blocking
+from kernelbench_env.system.resources import read_text
+from kernelbench_env.system.tasks import run_blocking
 from kernelbench_env.verdict import Status, Verdict
 
 

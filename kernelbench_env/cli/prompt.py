@@ -7,13 +7,13 @@ from argparse import ArgumentParser, Namespace
 
 from kernelbench_env.cli.terminal import printable
 from kernelbench_env.engine.devices import visible_gpus
-from kernelbench_env.hardware import describe_device, example_device
 from kernelbench_env.languages import language_for
 from kernelbench_env.problems import load_problem
 from kernelbench_env.problems.dataset import is_corpus_row
 from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.settings import Config, EnvSettings
+from kernelbench_env.system.hardware import describe_device, example_device
 from kernelbench_env.verdict import DeviceInfo
 
 logger = logging.getLogger(__name__)

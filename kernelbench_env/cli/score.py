@@ -11,14 +11,14 @@ from kernelbench_env.cli.terminal import printable, show, verdict_table
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
-from kernelbench_env.resources import read_text
 from kernelbench_env.rewards import RewardContext, own_function, reward
 from kernelbench_env.rollout.growth import Growth
 from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
 from kernelbench_env.sizes import resized
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.resources import read_text
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import MAX_FEEDBACK_CHARS, Depth, Status
 
 logger = logging.getLogger(__name__)

@@ -3,10 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 
-from kernelbench_env import extras, scorers
+from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.scorers.service.access import TOKEN_VARIABLE, read_token
 from kernelbench_env.settings import Config
+from kernelbench_env.system import extras
 
 
 def add_arguments(parser: ArgumentParser) -> None:

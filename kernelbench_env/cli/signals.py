@@ -6,7 +6,7 @@ import signal
 from collections.abc import Coroutine
 from typing import Any
 
-from kernelbench_env.tasks import run_blocking
+from kernelbench_env.system.tasks import run_blocking
 
 logger = logging.getLogger(__name__)
 

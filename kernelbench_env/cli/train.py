@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from kernelbench_env import extras
 from kernelbench_env.cli.serve import make_environment
 from kernelbench_env.cli.terminal import logging_to
 from kernelbench_env.engine.devices import BUSY_BYTES, Gpu, visible_gpus
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.languages import needed_device
-from kernelbench_env.programs import Program, atropos_api, ended_before_answer, first_to_end, on_gpus, started
 from kernelbench_env.runs.folder import RunFolder
 from kernelbench_env.scorers.service.access import is_loopback
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.inference import DEFAULT_MODEL
+from kernelbench_env.system import extras
+from kernelbench_env.system.programs import Program, atropos_api, ended_before_answer, first_to_end, on_gpus, started
 from kernelbench_env.trainer.checkpoints import Checkpoints
 from kernelbench_env.trainer.memory import require_room
 from kernelbench_env.trainer.options import parse

@@ -23,7 +23,7 @@ from kernelbench_env.compiler.request import BuildRequest, inline_request
 from kernelbench_env.compiler.toolchain import Toolchain, probe
 from kernelbench_env.compiler.workshop import BuildJob, Stopped
 from kernelbench_env.errors import HostError
-from kernelbench_env.tasks import SharedCalls, run_all
+from kernelbench_env.system.tasks import SharedCalls, run_all
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from kernelbench_env.harness.messages import NeedsBuild
 from kernelbench_env.judge.jobs import Fault, Job, Stage
 from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.problem import Problem
-from kernelbench_env.resources import replacing, writing
+from kernelbench_env.system.resources import replacing, writing
 from kernelbench_env.verdict import Audit, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)

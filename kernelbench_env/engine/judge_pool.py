@@ -19,7 +19,7 @@ from kernelbench_env.engine import host
 from kernelbench_env.engine.judge_link import JudgeLink
 from kernelbench_env.errors import HostError
 from kernelbench_env.judge.jobs import MOST_SIBLINGS, Again, Assignment, Cancel, Fault, Job, JobOutcome, Stage
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)

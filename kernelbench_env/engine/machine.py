@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kernelbench_env import confinement, extras
+from kernelbench_env import confinement
 from kernelbench_env.compiler.builder import Builder
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import JudgePool
@@ -23,7 +23,8 @@ from kernelbench_env.judge.jobs import FEW_QUEUES, SINGLE_THREADED, Assignment, 
 from kernelbench_env.judge.runners import Rejected
 from kernelbench_env.languages import KernelLanguage, language_for
 from kernelbench_env.problem import Problem
-from kernelbench_env.tasks import SharedCalls, run_all
+from kernelbench_env.system import extras
+from kernelbench_env.system.tasks import SharedCalls, run_all
 from kernelbench_env.verdict import DeviceInfo
 
 SERVER_ENVIRONMENT = SINGLE_THREADED | {

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 KINDS = ("good", "slow", "wrong", "broken")
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_json_lines, read_text
 from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.runs.results import read_results
 from kernelbench_env.runs.state import RunState
 from kernelbench_env.runs.tool_calls import Step
+from kernelbench_env.system.resources import read_json_lines, read_text
 
 logger = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ from kernelbench_env.inference.policy import Completion, Prompt, Sampling, Sampl
 from kernelbench_env.inference.tokenizer import BYTES, ChatTokenizer
 from kernelbench_env.runs.tool_calls import SCHEMAS
 from kernelbench_env.settings import EnvSettings, ServerSettings
-from kernelbench_env.tasks import SharedCalls, run_all
+from kernelbench_env.system.tasks import SharedCalls, run_all
 
 logger = logging.getLogger(__name__)
 

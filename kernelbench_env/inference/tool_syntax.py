@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from kernelbench_env import extras
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.runs.tool_calls import SCHEMAS, TOOLS, Call, Message, Step
 from kernelbench_env.submission import opened_reasoning
+from kernelbench_env.system import extras
 
 _ASKED: Message = {"role": "user", "content": "."}
 

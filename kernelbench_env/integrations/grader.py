@@ -30,7 +30,7 @@ from kernelbench_env.runs.tool_calls import Call, Message
 from kernelbench_env.scorers.local import LocalScorer
 from kernelbench_env.settings import Config, EnvSettings, ServerSettings, load_config
 from kernelbench_env.sizes import resized
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import Audit, Status, Verdict
 
 

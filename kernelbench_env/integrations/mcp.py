@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import anyio
 from pydantic import Field
 
-from kernelbench_env import extras
 from kernelbench_env.errors import KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.runs.tool_calls import CODE, TOOLS
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
+from kernelbench_env.system import extras
 from kernelbench_env.verdict import Verdict
 
 extras.require("mcp")

@@ -13,7 +13,6 @@ from typing import Any
 
 from pydantic import Field
 
-from kernelbench_env import extras
 from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
 from kernelbench_env.problem import Problem
@@ -22,6 +21,7 @@ from kernelbench_env.rollout.episode import Episode
 from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.scorers import Scorer, wire
 from kernelbench_env.settings import Config
+from kernelbench_env.system import extras
 from kernelbench_env.verdict import Verdict
 
 try:

@@ -17,7 +17,7 @@ from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.integrations.workers import read_problem, worker_grader
 from kernelbench_env.rollout.credit import episode_rewards, filled
 from kernelbench_env.rollout.episode import Episode, Turn, figures
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 
 
 @dataclass

@@ -11,7 +11,7 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.integrations.grader import Grader, open_grader, read_config
 from kernelbench_env.problem import Problem
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 
 # These last as long as the process, since a trainer never says that it is done.
 _graders = SharedCalls[Grader](16)

@@ -18,7 +18,6 @@ from typing import Any, Literal
 import torch
 
 from kernelbench_env.errors import HostError
-from kernelbench_env.hardware import describe_device
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.gauges import Ceilings, Lookout
 from kernelbench_env.harness.messages import Examine, Start
@@ -38,6 +37,7 @@ from kernelbench_env.judge.sibling import Sibling
 from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.suite import Suite
 from kernelbench_env.languages import language_for
+from kernelbench_env.system.hardware import describe_device
 from kernelbench_env.verdict import DEEP, UNTIMED, Audit, Status, Verdict, shown
 
 logger = logging.getLogger(__name__)

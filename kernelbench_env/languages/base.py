@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from kernelbench_env.resources import data_folder, read_text
+from kernelbench_env.system.resources import data_folder, read_text
 
 CANARY_PROBLEM = """import torch
 

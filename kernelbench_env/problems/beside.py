@@ -23,7 +23,7 @@ from kernelbench_env.problems.names import (
     providing,
     with_globals,
 )
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 
 class Beside:

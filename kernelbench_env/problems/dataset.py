@@ -18,7 +18,7 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems.files import NotAProblem, defined_names, parsed, require_names
 from kernelbench_env.problems.tables import Row, rows_of
-from kernelbench_env.resources import checked_record
+from kernelbench_env.system.resources import checked_record
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems.beside import Beside
 from kernelbench_env.problems.names import DEFINITIONS
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 MAX_SOURCE_CHARS = 1_000_000
 

@@ -16,7 +16,7 @@ from kernelbench_env.problems.duplicates import Originals
 from kernelbench_env.problems.files import check_source, files_under, problems_at, starter_problems
 from kernelbench_env.problems.generator import generated_problems
 from kernelbench_env.problems.split import Split, kept_apart
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 logger = logging.getLogger(__name__)
 

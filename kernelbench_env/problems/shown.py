@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kernelbench_env.errors import InputError
 from kernelbench_env.problems import imports
 from kernelbench_env.problems.names import dotted
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 MAX_CHARS = 24_000
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.problems.files import files_under
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _ALTERNATIVES = (

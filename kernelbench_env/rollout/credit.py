@@ -8,7 +8,7 @@ from kernelbench_env.rewards import RewardContext, reward
 from kernelbench_env.rollout.episode import Turn
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.settings import EnvSettings
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import Status, Verdict
 
 

@@ -10,7 +10,7 @@ from kernelbench_env.rollout.groups import Group
 from kernelbench_env.rollout.run import Run
 from kernelbench_env.runs.monitor import Progress
 from kernelbench_env.runs.records import DropCause
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 
 _MAX_DROPS_IN_A_ROW = 50
 _GROUPS_PER_REPORT = 10

@@ -19,7 +19,7 @@ from kernelbench_env.runs.records import Phase, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.sizes import Literals, resized
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 
 logger = logging.getLogger(__name__)
 

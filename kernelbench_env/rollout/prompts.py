@@ -15,13 +15,13 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.languages import BUNDLED, KernelLanguage, language_named
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems.shown import imported_code
-from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.upstream_prompt import UpstreamPrompt
 from kernelbench_env.runs.tool_calls import Message
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.sizes import free_sizes, has_workloads
 from kernelbench_env.submission import extract_code, strip_reasoning
+from kernelbench_env.system.resources import data_folder, read_text
 from kernelbench_env.verdict import DeviceInfo, Hotspot, Status, Verdict
 
 _EXAMPLE = ("problem.py", "solution.py", "backward.py")

@@ -33,7 +33,7 @@ from kernelbench_env.runs.monitor import Monitor, Progress
 from kernelbench_env.runs.records import DropCause, Evaluation, Outcome, Sample
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,6 @@ from pathlib import Path
 from kernelbench_env import scorers
 from kernelbench_env.errors import InputError
 from kernelbench_env.examples import example_answers
-from kernelbench_env.hardware import example_device
 from kernelbench_env.inference.checks import check_logprobs
 from kernelbench_env.inference.policy import Policy, Sampling
 from kernelbench_env.inference.replay import Replay
@@ -33,6 +32,7 @@ from kernelbench_env.runs.monitor import Monitor
 from kernelbench_env.runs.problems import listed, require_unchanged
 from kernelbench_env.runs.records import Sample
 from kernelbench_env.settings import Config, EnvSettings
+from kernelbench_env.system.hardware import example_device
 from kernelbench_env.verdict import Status
 
 logger = logging.getLogger(__name__)

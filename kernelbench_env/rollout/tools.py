@@ -10,7 +10,7 @@ from kernelbench_env.runs.tool_calls import CODE, TOOLS, Call, Step
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.tasks import run_all
 
 
 @dataclass(frozen=True)

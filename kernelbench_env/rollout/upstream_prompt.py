@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 INSTALLED = "installed"
 

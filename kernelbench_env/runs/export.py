@@ -16,7 +16,6 @@ from typing import Any
 
 from kernelbench_env.errors import KernelBenchEnvError
 from kernelbench_env.problem import Problem
-from kernelbench_env.resources import replacing, writing
 from kernelbench_env.rewards import credit_of
 from kernelbench_env.runs.problems import problems_of
 from kernelbench_env.runs.records import Outcome, Sample
@@ -25,6 +24,7 @@ from kernelbench_env.runs.state import read_records
 from kernelbench_env.runs.tool_calls import SCHEMAS, Message
 from kernelbench_env.sizes import resized
 from kernelbench_env.submission import extract_code, strip_reasoning
+from kernelbench_env.system.resources import replacing, writing
 from kernelbench_env.verdict import Verdict
 
 logger = logging.getLogger(__name__)

@@ -18,13 +18,13 @@ from pydantic_core import to_json
 from kernelbench_env import __version__
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.problem import Problem
-from kernelbench_env.resources import replacing, writing
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.runs.evaluation import of_whole_rollouts
 from kernelbench_env.runs.problems import listed, require_unchanged
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample
 from kernelbench_env.runs.state import RunState, load_state, read_records
 from kernelbench_env.settings import Config, EnvSettings
+from kernelbench_env.system.resources import replacing, writing
 from kernelbench_env.verdict import DeviceInfo
 
 logger = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from pydantic import ValidationError
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_text
 from kernelbench_env.runs.metrics import Tally
 from kernelbench_env.runs.records import Evaluation, Outcome, Sample, Stored
+from kernelbench_env.system.resources import read_text
 from kernelbench_env.verdict import DeviceInfo, Status
 
 R = TypeVar("R", bound=Stored)

@@ -3,9 +3,9 @@
 import os
 from typing import Protocol, Self
 
-from kernelbench_env import extras
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.problem import Problem
+from kernelbench_env.system import extras
 from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Verdict
 
 

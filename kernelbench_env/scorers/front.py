@@ -15,7 +15,7 @@ from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
 from kernelbench_env.errors import HostError
 from kernelbench_env.problem import Problem
 from kernelbench_env.submission import extract_code, why_no_code
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from kernelbench_env.problem import Problem
 from kernelbench_env.scorers.front import Front
 from kernelbench_env.scorers.wire import Reply, Request, Rules
 from kernelbench_env.submission import extract_code
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
 logger = logging.getLogger(__name__)

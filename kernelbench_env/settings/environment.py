@@ -9,9 +9,9 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from kernelbench_env.config import ANY_CASE, ScoringSettings
 from kernelbench_env.errors import InputError
 from kernelbench_env.problems import DEFAULT_DATASET, DEFAULT_PROBLEMS, Split, load_apart, load_problems, split_problems
-from kernelbench_env.resources import require_writable
 from kernelbench_env.rewards import RewardSettings
 from kernelbench_env.settings.atropos import AtroposSettings
+from kernelbench_env.system.resources import require_writable
 
 
 class EnvSettings(ScoringSettings, RewardSettings, AtroposSettings):

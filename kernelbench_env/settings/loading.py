@@ -14,11 +14,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.settings.environment import EnvSettings
 from kernelbench_env.settings.inference import ServerSettings
 from kernelbench_env.settings.train import TrainSettings
 from kernelbench_env.settings.urls import without_credentials
+from kernelbench_env.system.resources import data_folder, read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_json_lines, writing
+from kernelbench_env.system.resources import read_json_lines, writing
 from kernelbench_env.verdict import Record
 
 OPTIMIZER = "optimizer.pt"

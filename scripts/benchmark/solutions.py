@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem, load_problems
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 from kernelbench_env.verdict import Verdict
 
 NAME = re.compile(r"level_(\d+)_problem_(\d+)")

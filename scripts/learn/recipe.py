@@ -20,8 +20,8 @@ import yaml
 
 from kernelbench_env.cli.train import VLLM_SERVE
 from kernelbench_env.errors import InputError
-from kernelbench_env.programs import Program, ended_before_answer, started
 from kernelbench_env.runs.results import read_results
+from kernelbench_env.system.programs import Program, ended_before_answer, started
 from kernelbench_env.verdict import Status
 from scripts.learn import problems, teacher
 

@@ -72,7 +72,7 @@ def test_the_wheel_has_the_package_that_verifiers_looks_for(site):
 def test_the_quickstart_runs_from_a_wheel_in_a_layered_environment(site, python, tmp_path, cache_dir):
     variables = {"PYTHONPATH": "", "PATH": "/usr/bin:/bin", "HF_HUB_OFFLINE": "1"}
     elsewhere = {"cwd": tmp_path, "env": os.environ | variables}
-    where = "from kernelbench_env.resources import data_folder; print(data_folder('prompts'))"
+    where = "from kernelbench_env.system.resources import data_folder; print(data_folder('prompts'))"
     assert run(python, "-c", where, **elsewhere).startswith(str(site))
 
     one_answer = flags(cache_dir=cache_dir, devices="cpu", problems="starter/relu", total_steps=1, group_size=1)

@@ -7,8 +7,8 @@ import pytest
 
 from kernelbench_env.integrations import kernelgym
 from kernelbench_env.problems import load_problem
-from kernelbench_env.resources import data_folder
 from kernelbench_env.settings import Config, EnvSettings
+from kernelbench_env.system.resources import data_folder
 from kernelbench_env.verdict import Hotspot, Status, Verdict
 from tests.scorers.contract import until
 from tests.scorers.test_service_rules import client, serving

@@ -11,7 +11,7 @@ from kernelbench_env import BlockingGrader
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.integrations import slime, workers
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 from tests.support.inference import fake_logprob
 
 rollout = pytest.importorskip("slime.rollout.sglang_rollout")

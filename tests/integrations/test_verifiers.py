@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from kernelbench_env.errors import InputError
 from kernelbench_env.integrations import workers
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 from tests.support.tools import calling
 
 vf = pytest.importorskip("verifiers.v1")

@@ -11,7 +11,7 @@ from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.inference.tokenizer import byte_tokenizer
 from kernelbench_env.integrations import verl_agent, workers
 from kernelbench_env.problems import load_problem
-from kernelbench_env.tasks import SharedCalls
+from kernelbench_env.system.tasks import SharedCalls
 from tests.support.tools import call
 
 TOKENIZER = byte_tokenizer()

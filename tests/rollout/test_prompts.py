@@ -7,14 +7,14 @@ import pytest
 
 from kernelbench_env import cli
 from kernelbench_env.errors import InputError
-from kernelbench_env.hardware import describe_device
 from kernelbench_env.languages import BUNDLED
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problem
-from kernelbench_env.resources import data_folder, read_text
 from kernelbench_env.rewards import RECIPES
 from kernelbench_env.rollout.prompts import Prompts
 from kernelbench_env.settings import EnvSettings
+from kernelbench_env.system.hardware import describe_device
+from kernelbench_env.system.resources import data_folder, read_text
 from kernelbench_env.verdict import Baseline, DeviceInfo, Precision, Protocol, Status, Verdict
 
 RELU = load_problem("starter/relu")

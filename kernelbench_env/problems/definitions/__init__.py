@@ -19,7 +19,7 @@ from kernelbench_env.problems.definitions.source import source_of
 from kernelbench_env.problems.definitions.stored import Finder, inside
 from kernelbench_env.problems.files import MAX_SOURCE_CHARS, NotAProblem, files_under, parsed
 from kernelbench_env.problems.tables import hub_name, rows_of, summary
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelbench_env.errors import InputError
-from kernelbench_env.resources import read_text
 from kernelbench_env.runs.inspection.shards import archive_damage, shard_damage
+from kernelbench_env.system.resources import read_text
 
 _WEIGHTS = (".safetensors", ".distcp", ".pt", ".pth", ".bin")
 _NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")

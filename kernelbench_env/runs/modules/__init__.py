@@ -18,7 +18,6 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.problem import Problem
 from kernelbench_env.problems import load_problems
 from kernelbench_env.problems.names import free_name, names_in, on_import
-from kernelbench_env.resources import replacing, require_writable, writing
 from kernelbench_env.runs.export import Criteria
 from kernelbench_env.runs.modules.checks import Checks, Fit, Unusable, Usable, failure
 from kernelbench_env.runs.modules.file import module_text, speeds
@@ -28,7 +27,8 @@ from kernelbench_env.runs.state import GRADING_SETTINGS, RunState, load_state, r
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.sizes import resized
 from kernelbench_env.submission import extract_code
-from kernelbench_env.tasks import run_all
+from kernelbench_env.system.resources import replacing, require_writable, writing
+from kernelbench_env.system.tasks import run_all
 from kernelbench_env.verdict import Status, Verdict
 
 logger = logging.getLogger(__name__)

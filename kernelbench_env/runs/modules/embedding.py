@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from kernelbench_env.confinement.host_paths import PACKAGE
 from kernelbench_env.problems.names import IMPORTS, as_source, names_in, providing
-from kernelbench_env.resources import read_text
+from kernelbench_env.system.resources import read_text
 
 
 def embedded(module: str, given: Mapping[str, str] = {}) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jinja2
 
-from kernelbench_env.resources import replacing, writing
 from kernelbench_env.runs.report.contents import describe_runs
 from kernelbench_env.runs.report.texts import pack
+from kernelbench_env.system.resources import replacing, writing
 
 __all__ = ["write_comparison", "write_report"]
 

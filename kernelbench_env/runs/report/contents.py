@@ -10,7 +10,6 @@ from typing import Any, get_args
 
 import yaml
 
-from kernelbench_env.resources import read_text
 from kernelbench_env.runs.comparison import compare
 from kernelbench_env.runs.evaluation import estimates, fast_p
 from kernelbench_env.runs.metrics import Tally
@@ -20,6 +19,7 @@ from kernelbench_env.runs.report.texts import Texts
 from kernelbench_env.runs.report.trends import trend
 from kernelbench_env.runs.results import counted, read_run, results_of
 from kernelbench_env.runs.state import RunState, read_records
+from kernelbench_env.system.resources import read_text
 from kernelbench_env.verdict import Status
 
 

@@ -19,7 +19,7 @@ MAX_FILE_BYTES = 1 << 30
 
 def data_folder(name: Literal["prompts", "configs"]) -> Path:
     """A folder that is at the top of a checkout, and inside the package in a wheel."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     for folder in (package / name, package.parent / name):
         if folder.is_dir():
             return folder

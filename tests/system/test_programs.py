@@ -3,8 +3,8 @@ import signal
 import subprocess
 import time
 
-from kernelbench_env import programs
-from kernelbench_env.programs import started
+from kernelbench_env.system import programs
+from kernelbench_env.system.programs import started
 
 
 def test_a_zombie_is_not_waited_for(monkeypatch):

@@ -1,8 +1,8 @@
 import pytest
 
-from kernelbench_env import resources
 from kernelbench_env.errors import HostError, InputError
-from kernelbench_env.resources import data_folder, read_text
+from kernelbench_env.system import resources
+from kernelbench_env.system.resources import data_folder, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -35,7 +35,7 @@ def test_unreadable_path_names_the_cause(tmp_path, name, cause):
 
 @pytest.mark.parametrize("place", ["prompts", "package/prompts"])
 def test_data_is_found_beside_or_inside_the_package(tmp_path, monkeypatch, place):
-    monkeypatch.setattr(resources, "__file__", str(tmp_path / "package/resources.py"))
+    monkeypatch.setattr(resources, "__file__", str(tmp_path / "package/system/resources.py"))
     (tmp_path / place).mkdir(parents=True)
     assert data_folder("prompts") == tmp_path.resolve() / place
     with pytest.raises(HostError, match="configs folder is missing"):

@@ -1,0 +1,1 @@
+"""What is asked of the machine and of Python: files, programs, tasks, optional packages and devices."""
