@@ -19,8 +19,8 @@ class Chip(NamedTuple):
 
     multiprocessors: int
     threads: int
-    registers: int
     shared_bytes: int
+    registers: int = 1 << 16  # on every GPU that torch supports
 
 
 class Limits(NamedTuple):

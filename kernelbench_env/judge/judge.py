@@ -76,8 +76,8 @@ class Judge:
         self._chip: Chip | None = None
         if self.device.is_gpu:
             card = torch.cuda.get_device_properties(0)
-            holds = card.max_threads_per_multi_processor, card.regs_per_multiprocessor
-            self._chip = Chip(card.multi_processor_count, *holds, card.shared_memory_per_multiprocessor)
+            holds = card.max_threads_per_multi_processor, card.shared_memory_per_multiprocessor
+            self._chip = Chip(card.multi_processor_count, *holds)
             fused.module()  # now, or a failure would be blamed on the first problem
             self._seats.try_ipc()
         with self._spares.quiet():
