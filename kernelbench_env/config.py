@@ -49,13 +49,13 @@ class ScoringSettings(BaseModel):
         "strict", description="`strict`, or `kernelbench` for KernelBench's own rules."
     )
     precision: Annotated[Precision, ANY_CASE] = Field(
-        "tf32", description="The number format of the reference, and so of the tolerance."
+        "tf32", description="The reference's number format: `tf32`, `fp32`, `fp16` or `bf16`."
     )
     baseline: Annotated[Baseline, ANY_CASE] = Field(
         "eager", description="What a kernel is timed against: `eager`, `compile`, or the `fastest` of the two."
     )
     shapes: Annotated[Shapes, ANY_CASE] = Field(
-        "fixed", description="`varied` also checks each kernel on hidden sizes. It is still timed at the problem's own."
+        "fixed", description="`varied` also checks each kernel on hidden sizes, which are not timed."
     )
     gradients: bool = Field(False, description="A call is forward and backward, and the gradients are checked too.")
     weights: Annotated[Weights, ANY_CASE] = Field(

@@ -256,7 +256,7 @@ def _vllm_python(config: Config) -> Path:
             "and pass --train.vllm_python .venv-vllm/bin/python"
         )
     if not (found := shutil.which(os.path.expanduser(name or sys.executable))):
-        raise InputError(f"train.vllm_python: {name} is not a program. Expected one such as .venv-vllm/bin/python.")
+        raise InputError(f"train.vllm_python: {name} is not a program. docs/training.md shows how to install vLLM.")
     return Path(found).absolute()
 
 

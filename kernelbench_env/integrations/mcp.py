@@ -36,8 +36,9 @@ ProblemId = Annotated[str, Field(description="An id from list_problems.")]
 
 
 def grader_for(scorer: Scorer, config: Config) -> Grader:
-    """Its prompts name no limit on calls or turns, since an agent has none."""
-    grader = Grader(scorer, config.env.model_copy(update={"tools": False, "max_turns": 1}), config.servers)
+    """Its prompts name no limit on calls or turns, since an agent has none. Nor is anything held out."""
+    env = config.env.model_copy(update={"tools": False, "max_turns": 1, "eval_fraction": 0})
+    grader = Grader(scorer, env, config.servers)
     logger.info("Offering %d problems over MCP.", len(grader.selection))
     return grader
 

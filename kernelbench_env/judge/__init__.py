@@ -5,5 +5,5 @@ The plan                     plan
 The runners                  runners, printed, spares, memory, seats, sibling, collect
 Checking                     checker, compare, fused, diagnosis, own_work
 Deciding                     own_speed, decide
-Explaining                   advice, examination
+Explaining                   explanation, advice, examination
 """

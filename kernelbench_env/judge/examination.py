@@ -14,7 +14,6 @@ from kernelbench_env.submission import SUBMISSION_FILE
 from kernelbench_env.verdict import Status, Verdict
 
 TOOL_SECONDS, GRACE_SECONDS = 40.0, 10.0
-NOT_ON_A_CPU = "compute-sanitizer and Nsight Compute need a GPU, so the feedback is all that is known."
 SANITIZER_LINES = 7
 _KERNELS = re.compile(
     r"(?:\.jit\b.{0,200}\n(?:[ \t]*@.{0,200}\n){0,4}[ \t]*def"

@@ -1,7 +1,8 @@
 """The judge of one device. It never imports or unpickles anything that came from a submission.
 
 There is one retry, `Again`: alone, with the problem loaded afresh. It is for a measurement that is not valid, and for a
-failure in which another runner may have had a part. So no verdict depends on a sibling.
+failure in which another runner may have had a part. So no verdict depends on a sibling. A submission that may have left
+its weights to `load_state_dict` also comes back, but as a new job.
 """
 
 import contextlib
@@ -11,7 +12,6 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -20,13 +20,11 @@ import torch
 from kernelbench_env.errors import HostError
 from kernelbench_env.harness.device import Device
 from kernelbench_env.harness.gauges import Ceilings, Lookout
-from kernelbench_env.harness.messages import Examine, Start
+from kernelbench_env.harness.messages import Start
 from kernelbench_env.harness.residue import CleanState
 from kernelbench_env.harness.tracing import Tracer
-from kernelbench_env.judge import audit, decide, fused
-from kernelbench_env.judge.advice import Chip, Limits, advice
+from kernelbench_env.judge import audit, decide, explanation, fused
 from kernelbench_env.judge.collect import Batch
-from kernelbench_env.judge.examination import NOT_ON_A_CPU, Examiner
 from kernelbench_env.judge.jobs import Again, Assignment, Fault, Job, JobOutcome, Stage
 from kernelbench_env.judge.memory import Memory
 from kernelbench_env.judge.plan import Offer, make_plan
@@ -38,7 +36,7 @@ from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.suite import Suite
 from kernelbench_env.languages import language_for
 from kernelbench_env.system.hardware import describe_device
-from kernelbench_env.verdict import DEEP, UNTIMED, Audit, Status, Verdict, shown
+from kernelbench_env.verdict import DEEP, UNTIMED, Audit, Status, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +71,7 @@ class Judge:
         self._tracer = Tracer(probe, self.device)
         self.device.warm_libraries()
         self._spares.retire(self._spares.take())  # shows that runners start, and how they are confined
-        self._chip: Chip | None = None
         if self.device.is_gpu:
-            card = torch.cuda.get_device_properties(0)
-            holds = card.max_threads_per_multi_processor, card.shared_memory_per_multiprocessor
-            self._chip = Chip(card.multi_processor_count, *holds)
             fused.module()  # now, or a failure would be blamed on the first problem
             self._seats.try_ipc()
         with self._spares.quiet():
@@ -121,7 +115,8 @@ class Judge:
                     raise shortage
         outcomes = [self._outcome(sibling, batch, suite) for sibling in batch.siblings]
         if jobs[0].depth in DEEP and isinstance(verdict := outcomes[0], Verdict):  # which comes alone
-            return [verdict.model_copy(update={"findings": self._findings(verdict, batch.siblings[0], suite)})]
+            findings = explanation.findings(verdict, batch.siblings[0], suite, self._spares, self._settings.protocol)
+            return [verdict.model_copy(update={"findings": findings})]
         return outcomes
 
     def audit(self, job: Job) -> Audit:
@@ -140,12 +135,8 @@ class Judge:
         return Audit(trainable=True, **found)
 
     def _prepare(self, job: Job) -> Suite:
-        if (loaded := self._suite) and (loaded.problem.source, loaded.has_gradients) == (
-            job.problem.source,
-            job.gradients,
-        ):
-            return loaded
-        del loaded
+        if self._suite is not None and self._suite.serves(job):
+            return self._suite
         self._suite = None
         self._clean_state.restore()
         if self._settings.baseline != "eager":
@@ -174,7 +165,7 @@ class Judge:
                 return Again(f"it ended in {failure.status} beside other runners")
             if sibling.wants_weights:
                 return Again("it may leave its weights to load_state_dict", loads_weights=True)
-            feedback = _where(sibling, suite) + failure.feedback
+            feedback = explanation.where_it_failed(sibling, suite, failure.status) + failure.feedback
             return Verdict(status=failure.status, feedback=feedback, values=sibling.wrong_values, **found)
         if isinstance(failure, BuildWanted):
             return failure.need
@@ -183,9 +174,8 @@ class Judge:
         if failure:
             return Fault(str(failure), shortage=True)
         if (depth := sibling.job.depth) in UNTIMED:
-            return Verdict(
-                status=Status.CORRECT, depth=depth, feedback="It passed every check. It was not timed.", **found
-            )
+            feedback = "It passed every check. It was not timed."
+            return Verdict(status=Status.CORRECT, depth=depth, feedback=feedback, **found)
         evidence, named = batch.evidence(sibling, self._ceilings)
         crowded = decide.was_crowded(evidence.looks)
         if not again and not decide.is_valid(evidence):
@@ -193,7 +183,8 @@ class Judge:
         if not crowded:  # a runner can make the clocks disagree, so the judge's then counts
             self._crowded_since = math.inf
             verdict = decide.decide(evidence, **named, **found)
-            return verdict.model_copy(update={"feedback": verdict.feedback + self._advice(verdict, sibling, suite)})
+            advice = explanation.what_limits(verdict, sibling, suite, self._ceilings)
+            return verdict.model_copy(update={"feedback": verdict.feedback + advice})
         # A frozen runner can have left work on a GPU, though not on a CPU. Such work has ended with it.
         if self.device.is_gpu and all(self._is_left_alone(0.0) for _ in range(LULLS)):
             feedback = "It left work running on the device between its calls."
@@ -201,24 +192,6 @@ class Judge:
         feedback = "Another process kept using the scoring device, so no time could be trusted."
         logger.warning("A submission to %s is unscored. %s", sibling.job.problem.id, feedback)
         return Verdict(status=Status.UNSCORED, feedback=feedback, stage_seconds=found["stage_seconds"])
-
-    def _advice(self, verdict: Verdict, sibling: Sibling, suite: Suite) -> str:
-        """For its largest timed workload."""
-        bench, kernel_ms = suite.timed[-1], (verdict.workloads[-1] if verdict.workloads else verdict).kernel_ms or 0.0
-        limits = Limits(self._ceilings.limit_ms(bench.moved_bytes), bench.limit_ms(self._ceilings), bench.alone_ms)
-        profiles = [each.submission for each in sibling.tallies[bench].comparisons.values()]
-        steadiest = min(profiles, key=lambda profile: profile.total_ms, default=None)
-        return advice(kernel_ms, steadiest, limits, self._chip, sibling.job.extensions)
-
-    def _findings(self, verdict: Verdict, sibling: Sibling, suite: Suite) -> str:
-        if not self.device.is_gpu:
-            return NOT_ON_A_CPU
-        reference = (sibling.bench if sibling.failure else suite.timed[-1]).reference
-        load = replace(sibling.load, blueprints=(sibling.load.blueprints[suite.builds.index(reference.build)],))
-        order = Examine(load, reference.sizes, self._settings.protocol, self._settings.precision)
-        self._spares.await_ends()
-        self._memory.give_back()
-        return Examiner(self._spares, sibling.job, order).findings(verdict)
 
     def _is_left_alone(self, seconds: float) -> bool:
         """Waits that long for other work to end, unless it has outlasted such a wait before."""
@@ -230,17 +203,3 @@ class Judge:
                 time.sleep(0.1)
         self._crowded_since = math.inf
         return True
-
-
-def _where(sibling: Sibling, suite: Suite) -> str:
-    """The workload of the call that it failed in."""
-    assert isinstance(sibling.failure, Rejected)
-    if (
-        not (sizes := sibling.bench.reference.sizes)
-        or not sibling.has_called
-        or sibling.failure.status is Status.NO_KERNEL
-    ):
-        return ""
-    if sibling.bench in suite.stated:
-        return f"With {shown(sizes)}: "
-    return f"It is right at the stated sizes, but not with {shown(sizes)}. "

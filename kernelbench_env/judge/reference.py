@@ -146,9 +146,8 @@ class Reference:
     def smaller(self, names: Iterable[str]) -> "Reference":
         """With other values of these sizes, on which its constructor does not depend."""
         stated = self._globals | self.sizes
-        return self.at(
-            self.sizes | {name: tree_map_only(int, _awkward, stated.get(name)) for name in names}, self.build
-        )
+        changes = {name: tree_map_only(int, _awkward, stated.get(name)) for name in names}
+        return self.at(self.sizes | changes, self.build)
 
     def compiled(self) -> Callable[..., Any]:
         """For this workload's sizes alone, as a kernel may be."""
@@ -230,7 +229,7 @@ class Reference:
         self.steps: tuple[Step, ...] | None = None
         """What a call is made of, once that is known."""
         self.gain = 1.0
-        """Of the first draw in `LOUD` inputs."""
+        """Of the draws in `LOUD` inputs."""
         self._upstream: list[torch.Tensor | None] = []
         with blaming_problem(sizes):
             self.build = build or self._build()

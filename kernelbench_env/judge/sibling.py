@@ -188,9 +188,8 @@ class Sibling:
             raise Rejected(Status.WRONG, "The call changed one of its inputs. Write to a new tensor.")
 
     def check_output(self, case: Case, called: Called) -> None:
-        if mismatch := self._checkers[self.bench].mismatch(
-            outputs := self._outputs(case, called), case, self._calls_checked
-        ):
+        outputs = self._outputs(case, called)
+        if mismatch := self._checkers[self.bench].mismatch(outputs, case, self._calls_checked):
             self.values_differ = True
             if self.job.depth == "debug":
                 self.wrong_values = diagnosis.worst_values(self.bench.reference, case, outputs)

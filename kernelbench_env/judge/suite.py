@@ -28,7 +28,7 @@ class Suite:
         announce: Callable[[Stage], None],
         quiet: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
-        self.problem, self.device, self.has_gradients = job.problem, device, job.gradients
+        self.problem, self.device, self._has_gradients = job.problem, device, job.gradients
         announce(Stage(problem=True))
         with blaming_problem():
             first = Reference(job.problem, device, job.gradients, settings.weights == "loaded")
@@ -52,6 +52,9 @@ class Suite:
         weight_bytes = sum(build.weight_bytes for build in self.builds)
         self.runner_bytes = weight_bytes + max(bench.scratch_bytes for bench in self.benches)
         """The device memory that a runner would need for the reference itself."""
+
+    def serves(self, job: Job) -> bool:
+        return (job.problem.source, job.gradients) == (self.problem.source, self._has_gradients)
 
     def _add_hidden_sizes(self, stated: Bench, tracer: Tracer) -> None:
         """All the free sizes at once where the reference allows that, or else some of them, or else each alone."""
