@@ -182,7 +182,7 @@ def test_a_key_given_as_a_flag_is_warned_of_and_wiped_from_the_command_line(answ
 def test_a_key_in_feedback_is_not_printed_stored_or_fed_back(
     command, server, answer_files, run_dir, monkeypatch, capsys
 ):
-    async def quoting(self, problem, completion):
+    async def quoting(self, problem, completion, depth="grade"):
         return Verdict(status="runtime_error", feedback=f"saw {SECRET} and {SECRET[:14]}...")
 
     monkeypatch.setattr(FakeScorer, "score", quoting)
