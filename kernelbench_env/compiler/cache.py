@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from kernelbench_env.compiler.diagnostics import Diagnostic
@@ -57,17 +58,23 @@ class BuildCache:
         except (OSError, ValidationError):
             return None
 
-    def put(self, key: str, entry: Entry, library: Path | None) -> None:
-        """`library` comes from `scratch`. The record goes last, since it is what makes the entry exist."""
-        if library is not None:
-            self._unswept_bytes += library.stat().st_size
-            _publish(library, self.library(key))
-        with self.scratch() as record:
+    def put(self, key: str, entry: Entry, library: Path | None) -> Entry:
+        """Gives the entry that stands. Another process's is kept: it may be in use, and no two nvcc builds are alike.
+
+        `library` comes from `scratch`. The record goes last, since it is what makes the entry exist.
+        """
+        with self.scratch() as record, FileLock(self._folder.with_name(f"{self._folder.name}.lock")):
+            if (earlier := self.get(key)) and not earlier.errors:
+                return earlier
+            if library is not None:
+                self._unswept_bytes += library.stat().st_size
+                _publish(library, self.library(key))
             self._unswept_bytes += record.write_text(entry.model_dump_json(), encoding="utf-8") + _BLOCK_BYTES
             _publish(record, self._folder / f"{key}.json")
         # Listing the folder on every store would make a long run quadratic.
         if self._unswept_bytes > self._max_bytes // 20:
             self._sweep(keep=key)
+        return entry
 
     def forget(self, key: str) -> None:
         (self._folder / f"{key}.json").unlink(missing_ok=True)

@@ -122,8 +122,7 @@ class Pipeline:
                 shop.check_folder()
             digest = "" if errors else digest_of(copy.read_bytes())
             entry = Entry(errors=errors, fast=fast, imports=frozenset(imports or ()), digest=digest)
-            self.cache.put(self.key(request), entry, None if errors else copy)
-        return entry
+            return self.cache.put(self.key(request), entry, None if errors else copy)
 
 
 def _static_libraries(shop: Workshop, request: BuildRequest) -> tuple[Diagnostic, ...]:

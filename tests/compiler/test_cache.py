@@ -12,7 +12,7 @@ from tests.support.faults import cut
 def store(cache, key, size=100_000):
     with cache.scratch() as library:
         library.write_bytes(bytes(size))
-        cache.put(key, Entry(digest=digest_of(bytes(size))), library)
+        return cache.put(key, Entry(digest=digest_of(bytes(size))), library)
 
 
 def test_the_least_recently_used_builds_go_first(tmp_path):
@@ -31,6 +31,13 @@ def test_builds_in_use_may_exceed_the_bound_only_twofold(tmp_path):
     for number in range(30):
         store(cache, str(number))
     assert 350_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 700_000
+
+
+def test_a_build_that_another_process_has_stored_meanwhile_is_not_replaced(tmp_path):
+    ours, theirs = (BuildCache(tmp_path / "builds", max_bytes=1 << 30) for _ in range(2))
+    first = store(theirs, "a", size=10)
+    assert store(ours, "a", size=20) == first == ours.get("a")
+    assert digest_of(ours.library("a").read_bytes()) == first.digest
 
 
 def test_half_an_entry_is_no_entry(tmp_path):
