@@ -102,6 +102,12 @@ class Evidence(Record):
     )
     shared_core: bool = Field(description="The judge too had to wait for its core, while no submission could run.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Runs from before workloads hold their one timing's fields here."""
+        return stored | {"timings": [stored]} if isinstance(stored, dict) and "series" in stored else stored
+
 
 class Workload(Record):
     """The figures of one timed workload."""

@@ -29,6 +29,8 @@ class Context:
     trainer_tokens: int | None = None
     one_sequence: bool = False
     """Each prompt goes on from the tokens before it, for a trainer that takes an episode as one row."""
+    last_feedback: bool = True
+    """Whether anything reads the conversation after the last turn. Writing it is a fifth of a replay's time."""
 
     def __post_init__(self) -> None:
         self.syntax = ToolSyntax(self.tokenizer) if self.tokenizer and self.settings.tools else None
@@ -97,6 +99,8 @@ class Context:
         self, first: Prompt, last: Prompt, completion: Completion, verdict: Verdict, faster: Verdict | None = None
     ) -> tuple[Prompt, bool]:
         """The next turn's prompt, and whether to go on. `faster` is an earlier turn's verdict that beat this one."""
+        if last.turn >= self.settings.max_turns and not self.last_feedback:
+            return last, False
         earlier, tokens = last.messages[len(first.messages) :], self.control_tokens
         history = self.prompts.following(earlier, completion.text, verdict, completion.cut_off, tokens, faster)
         if last.turn >= self.settings.max_turns:  # nothing is sampled from it, so it needs no tokens

@@ -143,7 +143,7 @@ async def open_run(config: Config, command: str) -> AsyncIterator[Run]:
             config=config,
             scorer=scorer,
             policy=policy,
-            context=Context(env, prompts, tokenizer, policy.context_tokens),
+            context=Context(env, prompts, tokenizer, policy.context_tokens, last_feedback=False),
             train=ProblemPool(train, auditor),
             held_out=ProblemPool(held_out, auditor),
             curriculum=Curriculum(train, env.seed, env.curriculum_floor if env.curriculum else 1),

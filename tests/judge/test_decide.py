@@ -117,7 +117,7 @@ def test_without_profiles_there_are_no_own_figures():
 
 @pytest.fixture(scope="module")
 def recorded():
-    """Ten scorings each of a real Triton solution to 20 KernelBench problems, by the benchmark's `repeat`."""
+    """Ten scorings each of a real Triton solution to 20 KernelBench problems, as stored before there were workloads."""
     text = gzip.decompress(Path(__file__).with_name("h100_evidence.json.gz").read_bytes())
     return TypeAdapter(dict[str, list[Evidence]]).validate_json(text)
 
