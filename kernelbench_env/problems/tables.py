@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kernelbench_env.errors import HostError, InputError
 from kernelbench_env.problems.files import files_under
-from kernelbench_env.system.resources import read_text
+from kernelbench_env.system.resources import numbered_lines, read_text
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _ALTERNATIVES = (
@@ -60,9 +60,7 @@ def _checkout_rows(folder: Path) -> Iterator[Row]:
 
 
 def _json_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
+    for number, line in numbered_lines(path):
         place = f"{path}, line {number}"
         try:
             record = json.loads(line)

@@ -47,11 +47,14 @@ def read_text(path: str | Path) -> str:
     raise InputError(f"Cannot read {path}: {reason}.")
 
 
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank. Only a newline ends one, since a JSON string may hold Unicode's other line breaks."""
+    return ((number, line) for number, line in enumerate(read_text(path).split("\n"), start=1) if line.strip())
+
+
 def read_json_lines(path: Path, model: type[Model]) -> Iterator[Model]:
     """One record for each line that is not blank."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
+    for number, line in numbered_lines(path):
         place = f"{path}, line {number}"
         try:
             record = json.loads(line)

@@ -19,7 +19,7 @@ from kernelbench_env.problems.definitions.source import source_of
 from kernelbench_env.problems.definitions.stored import Finder, inside
 from kernelbench_env.problems.files import MAX_SOURCE_CHARS, NotAProblem, files_under, parsed
 from kernelbench_env.problems.tables import hub_name, rows_of, summary
-from kernelbench_env.system.resources import read_text
+from kernelbench_env.system.resources import numbered_lines, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -146,11 +146,7 @@ def _from_file(file: Path, find: Finder) -> Problem:
     if not os.path.lexists(listed):
         checked(record, Definition, "it")
         raise NotAProblem("it has no workloads", f" (no {listed})")
-    lines = {
-        f"line {number} of {listed.name}": line
-        for number, line in enumerate(read_text(listed).split("\n"), start=1)
-        if line.strip()
-    }
+    lines = {f"line {number} of {listed.name}": line for number, line in numbered_lines(listed)}
     _require_few(len(lines))
     return _problem(record, {where: from_json(line, where) for where, line in lines.items()}, find)
 
