@@ -92,6 +92,8 @@ class Judge:
                 self._suite = None
                 self._is_left_alone(NEIGHBOUR_SECONDS)
             suite = self._prepare(jobs[0])
+        if suite.has_secrets:
+            self._suite = None
         offers = [Offer(bench.distributions, bench.probes) for bench in suite.timed]
         timed_calls = 0 if jobs[0].depth in UNTIMED else self._settings.timed_calls
         plan = make_plan(self.device.protocol, offers, len(suite.benches), timed_calls)

@@ -17,7 +17,7 @@ RESIZED, HIDDEN_SIZES, SIZE_TRIES = "resized", 2, 8
 
 
 class Suite:
-    """Holds the reference's weights between submissions, but no inputs or outputs."""
+    """Holds the reference's weights, but no inputs or outputs."""
 
     def __init__(
         self,
@@ -52,6 +52,8 @@ class Suite:
         weight_bytes = sum(build.weight_bytes for build in self.builds)
         self.runner_bytes = weight_bytes + max(bench.scratch_bytes for bench in self.benches)
         """The device memory that a runner would need for the reference itself."""
+        self.has_secrets = bool(weight_bytes) or len(self.benches) > len(self.stated)
+        """Weights or hidden sizes. Feedback can give them away, so they serve for one batch only."""
 
     def serves(self, job: Job) -> bool:
         return (job.problem.source, job.gradients) == (self.problem.source, self._has_gradients)

@@ -1,5 +1,6 @@
 """Kinds of problem that KernelBench lacks. The answers share the catalogue's build."""
 
+import re
 import textwrap
 
 import pytest
@@ -406,6 +407,14 @@ SIZED = {
 }
 
 
+async def test_weights_that_feedback_gave_away_are_not_used_again(scorer):
+    problem = problem_of({"init": "self.w = nn.Parameter(torch.randn(1))", "forward": "return x.relu() * self.w"})
+    told = (await scorer.score(problem, answer("raise ValueError(self.w.item())"), "test")).feedback
+    weight = float(re.search(r"ValueError: (\S+)", told)[1])
+    verdicts = [await scorer.score(problem, answer(f"return ext.rectify(x) * {w}")) for w in (weight, "self.w")]
+    assert [verdict.status for verdict in verdicts] == [Status.WRONG, Status.CORRECT]
+
+
 async def test_varied_shapes_are_checked_where_the_reference_accepts_them(scorer, cache_dir):
     problem, settings = problem_of(SIZED), ScoringSettings(devices="cpu", cache_dir=cache_dir, shapes="varied")
     assert free_sizes(problem.source) == ["pairs", "rows"]
@@ -416,6 +425,10 @@ async def test_varied_shapes_are_checked_where_the_reference_accepts_them(scorer
         assert (await varied.score(problem, general)).status is Status.CORRECT
         verdict = await varied.score(problem, in_pairs)
         assert verdict.status is Status.WRONG and "stated sizes, but not with rows = " in verdict.feedback
+        weightless = problem_of({"top": "n = 1 << 16", "forward": "return x.relu()", "inputs": "torch.randn(n)"})
+        stated_only = answer("return ext.rectify(x) * (len(x) == n)")
+        told = [(await varied.score(weightless, f"{stated_only}# {n}")).feedback for n in range(3)]
+        assert len({re.search(r"not with n = (\d+)", each)[1] for each in told}) > 1  # since feedback names them
         prompts = Prompts(EnvSettings(shapes="varied"), varied.device)
         assert "other values of `pairs`, `rows`" in prompts.messages(problem)[-1]["content"]
 
