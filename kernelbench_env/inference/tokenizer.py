@@ -66,7 +66,7 @@ class ChatTokenizer:
         self.name = name
         self.backend = backend if backend is not None else byte_tokenizer() if name == BYTES else _load(name)
         self._options = {"enable_thinking": thinking} if options is None else options
-        self._special = set(self.backend.all_special_ids)
+        self.special_ids = set(self.backend.all_special_ids)
         added = self.backend.added_tokens_decoder.values()
         # Tags such as <tool_response> are often not marked as special, and some vocabularies add plain words too.
         tags = (token.content for token in added if token.special or token.content.startswith(("<", "[")))
@@ -108,7 +108,7 @@ class ChatTokenizer:
 
     def from_tokens(self, prompt: Prompt, tokens: list[int], logprobs: list[float] | None, cut_off: bool) -> Completion:
         """Decodes here, because servers leave out special tokens, and some models' reasoning tags are such."""
-        said = tokens[:-1] if not cut_off and tokens[-1] in self._special else tokens
+        said = tokens[:-1] if not cut_off and tokens[-1] in self.special_ids else tokens
         return Completion(prompt.opening + self.decode(said), tokens, logprobs, cut_off)
 
     def from_text(self, prompt: Prompt, text: str, cut_off: bool) -> Completion:

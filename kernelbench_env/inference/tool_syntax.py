@@ -1,6 +1,7 @@
 """Tool calls in a model's own syntax: its chat template writes them, and transformers's response parser reads them."""
 
 import copy
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +12,37 @@ from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
 from kernelbench_env.runs.tool_calls import SCHEMAS, TOOLS, Call, Message, Step
-from kernelbench_env.submission import opened_reasoning
+from kernelbench_env.submission import opened_reasoning, strip_reasoning
 from kernelbench_env.system import extras
 
 _ASKED: Message = {"role": "user", "content": "."}
+
+# TRL's response templates read a call only as the chat template spells it. gpt-oss and Llama 3 also use the other
+# spellings that their makers document. By the template's `start_anchor`:
+_SPELLINGS = {
+    "<|start|>assistant": {
+        "open_pattern": r"to=functions\.(?P<name>[^\s<]++)(?:[\w ]|<\|(?:channel|constrain)\|>)*<\|message\|>"
+    },
+    "<|start_header_id|>assistant<|end_header_id|>\n\n": {
+        "open_pattern": r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",'
+        r'\s*"(?:parameters|arguments)":\s*',
+        "close_pattern": r"\}\s*<\|eo[tm]_id\|>\s*",
+    },
+}
+_UNQUOTED = "(?<!`)"
+_CALL_PART = re.compile(
+    r"^[ \t]*+<(?:\|?tool_call|\|python_tag\||function=|parameter=|arg_key>)"
+    rf"|{_UNQUOTED}(?:\[TOOL_CALLS\]|<tool_call>\s*[<{{])",
+    re.MULTILINE,
+)
+_CALL_ENDS = ("</tool_call>", "<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
+
+
+def is_meant_as_call(completion: Completion, tokenizer: ChatTokenizer | None) -> bool:
+    """Parsers leave a call that is too far from their syntax in the text, where its code could pass for an answer."""
+    last_token = tokenizer.decode(completion.tokens[-1:]) if tokenizer else ""  # the text lacks it
+    ends_as_call = last_token in _CALL_ENDS or completion.text.rstrip().endswith(_CALL_ENDS)
+    return ends_as_call or bool(_CALL_PART.search(strip_reasoning(completion.text)))
 
 
 def _shared(a: Sequence[object], b: Sequence[object]) -> int:
@@ -39,6 +67,16 @@ class ToolSyntax:
 
     @cached_property
     def _template(self) -> Any:
+        """A call's opening in backticks is only mentioned."""
+        template = copy.deepcopy(self._given_template())
+        calls = template["fields"].get("tool_calls", {})
+        if literal := calls.pop("open", None):
+            calls["open_pattern"] = "|".join(map(re.escape, [literal] if isinstance(literal, str) else literal))
+        if "open_pattern" in calls:
+            calls["open_pattern"] = f"{_UNQUOTED}(?:{calls['open_pattern']})"
+        return template
+
+    def _given_template(self) -> Any:
         """Few tokenizers bring their own yet, and TRL keeps one for each chat template that it knows."""
         backend = self._tokenizer.backend
         if own := getattr(backend, "response_template", None):
@@ -47,9 +85,11 @@ class ToolSyntax:
         from trl.chat_template_utils import add_response_schema
 
         try:
-            return add_response_schema(copy.copy(backend)).response_template
+            template = copy.deepcopy(add_response_schema(copy.copy(backend)).response_template)
         except ValueError:
             return {"fields": {}}
+        template["fields"].get("tool_calls", {}).update(_SPELLINGS.get(template.get("start_anchor"), {}))
+        return template
 
     def require_parser(self) -> None:
         """Needed for sampled tokens. A chat API reads the calls itself."""
@@ -90,8 +130,10 @@ class ToolSyntax:
         text = self._tokenizer.rendered([*sketch, *results], SCHEMAS).rpartition(mark)[2]
         closing = closing[: _shared(closing, text)]
         between = self._tokenizer.encode(closing)[-1:] + self._tokenizer.encode(text[len(closing) :])
-        # Models stop at the last token of their own turn, or at the first of the next.
+        # Models stop at the last token of their own turn, at the first of the next, or at another end token.
         if (end := completion.tokens[-1]) in between[:2]:
             del between[: between.index(end) + 1]
+        elif {end, between[0]} <= self._tokenizer.special_ids:
+            del between[0]
         tokens = last.tokens + completion.tokens + between
         return replace(last, messages=[*last.messages, *messages], tokens=tokens, opening=opened_reasoning(text))

@@ -1,12 +1,11 @@
 """Fits prompts and completions into the tokens that the trainer and the inference server allow."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.inference.tokenizer import ChatTokenizer
-from kernelbench_env.inference.tool_syntax import ToolSyntax
+from kernelbench_env.inference.tool_syntax import ToolSyntax, is_meant_as_call
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.prompts import Prompts, about
@@ -14,9 +13,6 @@ from kernelbench_env.runs.tool_calls import SCHEMAS, Call, Message, Step
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.submission import strip_reasoning
 from kernelbench_env.verdict import Verdict
-
-# Parsers leave a call that is too far from their syntax in the text, where its code could pass for an answer.
-_STRAY_CALL = re.compile(r"^[ \t]*+<\|?tool_call|\[TOOL_CALLS\]|<tool_call>\s*[<{]", re.MULTILINE)
 
 
 @dataclass
@@ -76,7 +72,7 @@ class Context:
         step = Step(text=completion.text, calls=completion.calls) if completion.calls else None
         if completion.calls is None and self.syntax:
             step = self.syntax.read(prompt, completion)
-        if not step and _STRAY_CALL.search(strip_reasoning(completion.text)):
+        if not step and is_meant_as_call(completion, self.tokenizer):
             step = Step(text=completion.text, calls=(Call.unreadable("it is malformed"),))
         if step and completion.cut_off and not completion.calls:  # the parser would finish the call for it
             return Step(text=completion.text, calls=(Call.unreadable("it was cut off at the token limit"),))

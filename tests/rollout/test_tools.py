@@ -148,6 +148,59 @@ async def test_a_models_own_syntax_is_read_and_goes_on_as_its_template_would(sta
     assert step.calls[0].code == CODE and "Status: wrong" in between and whole.endswith(end + between)
 
 
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+TYPED = f'<|python_tag|>{{"type": "function", "name": "test", "parameters": {JSON}}}'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "reply", "end"),
+    [
+        ("gptoss", f"{THOUGHT}<|channel|>commentary to=functions.test <|constrain|>json<|message|>{JSON}", "<|call|>"),
+        ("gptoss", f"{THOUGHT}<|channel|>analysis to=functions.test<|message|>{JSON}", "<|call|>"),
+        ("llama3_1", TYPED, "<|eom_id|>"),
+        ("llama3_1", f"<|python_tag|>{REPLIES['llama3_1']}", "<|eom_id|>"),
+        ("qwen3", f"I will use `<tool_call>`.\n{call('test', CODE)}", "<|im_end|>"),
+    ],
+)
+async def test_a_call_is_read_where_a_model_spells_it_otherwise_than_its_template(start, template, reply, end):
+    chat = known(template, end, "<|eot_id|>")
+    episode, usual = start(chat), start(chat)
+    assert await episode.step_tokens(chat.encode(reply + end)) is None
+    await usual.step_tokens(chat.encode(REPLIES[template] + (usual_end := ENDS.get(template, end))))
+    results = chat.decode(usual.prompt.tokens).partition(REPLIES[template] + usual_end)[2]
+    assert "Status: wrong" in results and chat.decode(episode.prompt.tokens).endswith(reply + end + results)
+    assert (await episode.step("correct")).steps[0].calls[0].code == CODE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "reply", "end"),
+    [
+        ("gptoss", f"{THOUGHT}<|channel|>commentary to=functions.test <|constrain|>json<|message|>{{oops", "<|call|>"),
+        ("gptoss", f"{THOUGHT}<|channel|>commentary to=python code<|message|>correct", "<|call|>"),
+        ("llama3_1", "correct 2", "<|eom_id|>"),
+        ("glm4moe", "correct 2", "<|observation|>"),
+        ("qwen3", f"<think>\n{call('test', 'correct')}", "<|im_end|>"),
+        ("qwen3_coder", REPLIES["qwen3_coder"].removeprefix("<tool_call>\n"), "<|im_end|>"),
+        ("qwen3_coder", "Let me see. <function=test>\n<parameter=code>\ncorrect", "<|im_end|>"),
+    ],
+)
+async def test_a_call_that_the_parser_misses_is_no_answer(start, fake_scorer, template, reply, end):
+    chat = known(template, end)
+    episode = start(chat)
+    assert await episode.step_tokens(chat.encode(reply + end)) is None and not fake_scorer.most_at_once
+    assert "could not be read" in episode.messages[-1]["content"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", [None, "qwen3", "qwen3_coder", "glm4moe"])
+@pytest.mark.parametrize("mention", ["`<tool_call>`", "`<tool_call>{}</tool_call>`", "`[TOOL_CALLS]`"])
+async def test_an_answer_may_mention_a_call(start, template, mention):
+    turn = await start(known(template) if template else CHAT).step(f"correct with no need of {mention}")
+    assert turn.verdict.status == "correct"
+
+
 @pytest.mark.slow
 async def test_a_model_without_tools_or_without_a_parser_is_refused(start):
     with pytest.raises(InputError, match="has no tools"):
