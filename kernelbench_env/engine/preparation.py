@@ -31,7 +31,7 @@ class Submission:
     depth: Depth = "grade"
     extensions: list[Extension] = field(default_factory=list)
     compiled: bytes = b""
-    stopped_at: str = ""  # why its trial away from the device ended early, if it did
+    stopped_at: str = ""  # why its dry run ended early, if it did
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -114,10 +114,13 @@ class Preparer:
             except BuildWanted as wanted:
                 return wanted.need
             except Rejected as rejected:
-                # Any other failure may come from there being no GPU here.
+                # Any other failure may come from there being no GPU here, so the device decides, if it is asked.
                 if rejected.status in (Status.COMPILE_ERROR, Status.TIMEOUT):
                     raise
-                submission.stopped_at = rejected.feedback
+                if submission.depth == "compile":
+                    if self._target and rejected.status is Status.RUNTIME_ERROR:
+                        rejected.feedback += "\nIt was imported without the GPU. If it needs that, use `test`."
+                    raise
             except (Interrupted, Disturbed):  # the device meets it too, if it is the submission's doing
                 pass
             finally:

@@ -58,7 +58,7 @@ from kernelbench_env.runner.dry_run import DryRunner, unpack_caches
 from kernelbench_env.runner.extensions import Extensions
 from kernelbench_env.runner.failures import failure
 from kernelbench_env.runner.loading import import_submission
-from kernelbench_env.runner.tamper import Guard
+from kernelbench_env.runner.tamper import Guard, Originals
 from kernelbench_env.submission import SUBMISSION_FILE
 
 MAX_ORDER_BYTES = 1 << 30
@@ -201,7 +201,9 @@ class Runner:
         if order.target is not None:
             self._dry_runner = DryRunner(order.target, self._languages, self._folder, self._compiling)
         Extensions(order.load.extensions, True, self._stop, _without_a_device, lambda: None).install()
+        originals = Originals()
         self._imported = import_submission(self._folder, order.load.problem_source)
+        self._stop_if_tampered(originals.replaced())
 
     def _load(self, order: Load) -> None:
         self._rehearsal = {}
@@ -214,7 +216,7 @@ class Runner:
         ).install()
         imported = import_submission(self._folder, order.problem_source)
         self._models = [imported.build(self._device, blueprint) for blueprint in order.blueprints]
-        self._check_guard()
+        self._stop_if_tampered(self._guard.attempt())
 
     def _call(self, order: Call) -> Called:
         kind = self._device.kind
@@ -237,7 +239,7 @@ class Runner:
                     warming_up.enter_context(self._device.spoiling_free_memory())
                 warming_up.enter_context(self._tracer.listening())
             output, ms, work, profile = self._tracer.call(model, inputs, order.seed, order.kind, order.serial)
-        self._check_guard()
+        self._stop_if_tampered(self._guard.attempt())
         if fences and (breach := fences.breach()):
             self._stop(Failed(status="wrong", message=breach))
         returned, threads = perf_counter(), _other_threads()
@@ -282,6 +284,6 @@ class Runner:
                 sample(copy).copy_(early)
         self._device.synchronize()
 
-    def _check_guard(self) -> None:
-        if attempt := self._guard.attempt():
+    def _stop_if_tampered(self, attempt: str) -> None:
+        if attempt:
             self._stop(Failed(status="cheated", message=f"The submission tampered with the grading. {attempt}"))

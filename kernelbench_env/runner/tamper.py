@@ -31,6 +31,24 @@ TORCHS_OWN = ("aten", "mkldnn", "mkl", "onednn", "quantized", "inductor")
 GENERATORS = ("torch._inductor.compile_fx",)
 
 
+class Originals:
+    """What a submission must not replace, as it is before the submission has run."""
+
+    def __init__(self) -> None:
+        owners = list(WATCHED)
+        for module in [module for name, module in sys.modules.items() if name.startswith(HARNESS)]:
+            classes = [c for c in vars(module).values() if isinstance(c, type) and c.__module__ == module.__name__]
+            for owner in (module, *classes):
+                owners.append((owner, tuple(k for k, v in vars(owner).items() if callable(v) or k.isupper())))
+        self._originals = [(owner, name, vars(owner).get(name)) for owner, names in owners for name in names]
+
+    def replaced(self) -> str:
+        for owner, name, original in self._originals:
+            if owner.__dict__.get(name) is not original:
+                return f"It replaced {owner.__name__}.{name}."
+        return ""
+
+
 class Guard:
     def __init__(self, tracer: Tracer, gpu: bool) -> None:
         self._tracer = tracer
@@ -41,12 +59,7 @@ class Guard:
         for module in (torch.autograd, torch._C._autograd):
             for name in ("_enable_record_function", "_clear_callbacks"):
                 setattr(module, name, self._refusal(name))
-        owners = list(WATCHED)
-        for module in [module for name, module in sys.modules.items() if name.startswith(HARNESS)]:
-            classes = [c for c in vars(module).values() if isinstance(c, type) and c.__module__ == module.__name__]
-            for owner in (module, *classes):
-                owners.append((owner, tuple(k for k, v in vars(owner).items() if callable(v) or k.isupper())))
-        self._originals = [(owner, name, vars(owner).get(name)) for owner, names in owners for name in names]
+        self._originals = Originals()
 
     def attempt(self) -> str:
         """What the submission has tampered with, if anything."""
@@ -56,10 +69,7 @@ class Guard:
             return "It left a torch function or dispatch mode active."
         if sys.getprofile() or sys.gettrace():
             return "It left a trace or profile function active."
-        for owner, name, original in self._originals:
-            if owner.__dict__.get(name) is not original:
-                return f"It replaced {owner.__name__}.{name}."
-        return self._attempt
+        return self._originals.replaced() or self._attempt
 
     def _refusal(self, name: str) -> Callable[..., None]:
         def refuse(*_: Any) -> None:

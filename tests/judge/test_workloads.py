@@ -140,4 +140,15 @@ async def test_compiling_and_testing_stop_short_of_a_verdict(scorer):
     assert tested.status is Status.WRONG and not tested.values
     assert (passed.status, passed.speedup) == (Status.CORRECT, None) and "time" not in passed.stage_seconds
     assert (await scorer.score(SQUARE, wrong.replace("auto y", "aut y"), "compile")).status is Status.COMPILE_ERROR
-    assert "ZeroDivisionError" in (await scorer.score(SQUARE, f"{wrong}ratio = 1 / 0\n", "compile")).feedback
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("import nowhere", Status.RUNTIME_ERROR, "No module named 'nowhere'"),
+        ("import time; time.perf_counter = float", Status.CHEATED, "replaced time.perf_counter"),
+    ],
+)
+async def test_compiling_fails_if_importing_does(scorer, line, status, said):
+    verdict = await scorer.score(SQUARE, f"{square_solution()}{line}\n", "compile")
+    assert verdict.status is status and said in verdict.feedback and "GPU" not in verdict.feedback

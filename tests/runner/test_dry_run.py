@@ -28,8 +28,8 @@ async def prepare(cache_dir):
     builder, server = Builder(cache_dir, capability="9.0", workers=1, cache_bytes=10**10), ForkServer(BUNDLED["triton"])
     await builder.build_library(PROBE_SOURCE)
 
-    async def prepare(code, problem=SQUARE, wanted=".cubin", **settings):
-        submission = Submission(problem, code)
+    async def prepare(code, problem=SQUARE, wanted=".cubin", depth="grade", **settings):
+        submission = Submission(problem, code, depth)
         await Preparer(ScoringSettings(**settings), builder, lambda: server.socket, 1).prepare(submission)
         names = zipfile.ZipFile(io.BytesIO(submission.compiled)).namelist() if submission.compiled else []
         return [name for name in names if wanted in name]
@@ -42,6 +42,14 @@ async def test_every_autotuning_configuration_is_compiled(prepare):
     tuned = "@triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])\n@triton.jit"
     guarded = "assert x.is_cuda and x.device.type == 'cuda'; y = torch.empty(x.shape, device='cuda')"
     assert len(await prepare(GOOD.replace("@triton.jit", tuned).replace("y = torch.empty_like(x)", guarded))) == 2
+
+
+async def test_an_import_that_may_need_the_gpu_fails_only_the_compile_tool(prepare):
+    code = f"{GOOD}table = torch.ones(8, device='cuda')"
+    assert await prepare(code) == []
+    with pytest.raises(Rejected) as caught:
+        await prepare(code, depth="compile")
+    assert caught.value.status is Status.RUNTIME_ERROR and "without the GPU" in caught.value.feedback
 
 
 async def test_intermediate_code_goes_to_the_device_only_if_the_submission_may_read_it(prepare):
