@@ -5,9 +5,11 @@ It is the child of a runner, and so confined as that is.
 
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +27,8 @@ from kernelbench_env.runner.loading import import_submission
 from kernelbench_env.runner.tamper import switch_off_compile
 
 ORDER_FILE, OUTPUT_FILE, FINISHED = "order.pickle", "examined.txt", "The submission has finished."
+# After its first report, the sanitizer spends up to 20 s on the same fault in every other thread.
+_WHOLE_REPORT = re.compile(r"^={9} {5}.*\n={9} *\n", re.MULTILINE)
 
 
 def examine(order: Examine, folder: Path) -> Examined:
@@ -34,14 +38,18 @@ def examine(order: Examine, folder: Path) -> Examined:
     (folder / ORDER_FILE).write_bytes(pickle.dumps(order))
     # Otherwise a tensor's neighbours in the allocator's block would pass for it.
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if "memcheck" in order.command else None
-    command, trouble = [tool, *order.command[1:], sys.executable, "-P", "-m", __name__], ""
-    with (folder / OUTPUT_FILE).open("w+", errors="replace") as file:
-        try:
-            subprocess.run(command, stdout=file, stderr=file, env=variables, timeout=order.seconds)
-        except subprocess.TimeoutExpired:
-            trouble = f"it took more than {order.seconds:g} s."
-        file.seek(0)
-        output = file.read(MAX_EXAMINED_CHARS)
+    command, trouble, output = [tool, *order.command[1:], sys.executable, "-P", "-m", __name__], "", ""
+    with (folder / OUTPUT_FILE).open("w") as sink, (folder / OUTPUT_FILE).open(errors="replace") as file:
+        process = subprocess.Popen(command, stdout=sink, stderr=sink, env=variables)
+        deadline = time.monotonic() + order.seconds
+        while process.poll() is None and not _WHOLE_REPORT.search(output):
+            if time.monotonic() > deadline:
+                trouble = f"it took more than {order.seconds:g} s."
+                break
+            time.sleep(0.1)
+            output += file.read(MAX_EXAMINED_CHARS - len(output))
+        process.kill()
+        output += file.read(MAX_EXAMINED_CHARS - len(output))
     if FINISHED not in output and not trouble:
         said = [line.strip("= ") for line in output.splitlines() if "error" in line.lower() and "SUMMARY" not in line]
         trouble = (said or ["the run ended early."])[0][:200]

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from kernelbench_env import cli
-from kernelbench_env.harness.messages import OwnKernel, Profile
+from kernelbench_env.harness.messages import Examine, Load, OwnKernel, Profile
 from kernelbench_env.judge.advice import Chip, Limits, advice
+from kernelbench_env.runner.alone import FINISHED, examine
 from kernelbench_env.verdict import Status
 from tests.judge.test_any_problem import answer, problem_of
 from tests.support.commands import ROOT
@@ -48,6 +49,23 @@ def test_score_debug_prints_what_the_model_is_told_and_more(fake_scorer, monkeyp
     (tmp_path / "answer").write_text("wrong The last row differs.")
     assert cli.main(["score", "starter/relu", str(tmp_path / "answer"), "--debug"]) == 0
     assert re.search(r"output is wrong.\s+The last row differs.*\sdebug\s+expected 3", capsys.readouterr().out, re.S)
+
+
+REPORT = "========= Invalid __global__ read\n=========     at k in submission.py:3\n========= \n"
+
+
+@pytest.mark.parametrize(
+    ("printed", "then", "seconds", "trouble"),
+    [
+        (FINISHED, "exit", 60, ""),
+        (REPORT, "exec sleep 99", 60, "the run ended early."),
+        (REPORT.removesuffix("========= \n"), "exec sleep 99", 1, "it took more than 1 s."),
+    ],
+)
+def test_a_tool_runs_until_it_ends_or_has_made_a_whole_report(tmp_path, printed, then, seconds, trouble):
+    command = ("sh", "-c", f"printf '{printed}'; {then}")
+    examined = examine(Examine(Load("", ()), {}, "strict", "tf32", command, seconds), tmp_path)
+    assert (examined.output, examined.trouble) == (printed, trouble)
 
 
 H100 = Chip(multiprocessors=132, threads=2048, registers=65536, shared_bytes=228 << 10)
