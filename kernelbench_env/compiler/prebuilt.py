@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from kernelbench_env.compiler.cpp_text import NotUnderstood, defined_macros, wor
 from kernelbench_env.compiler.toolchain import Toolchain
 from kernelbench_env.compiler.workshop import Aborted, BuildJob, Workshop
 from kernelbench_env.errors import HostError
+
+logger = logging.getLogger(__name__)
 
 Weight = Literal["light", "full"]
 
@@ -75,6 +78,8 @@ class Prebuilt:
         folder = self.folder / ("usual" if usual else "unusual") / _digest(_HEADER_RECIPES[weight], codegen)
 
         def make(shop: Workshop) -> None:
+            if usual and weight == "full":
+                logger.info("Precompiling torch's headers into %s. This takes a minute or two, once.", self.folder)
             command = [*self._compile, *codegen, "-x", "c++-header", f"{weight}.h", "-o", "output"]
             trial = [*self._compile, *codegen, "-include", "trial.h", "-fsyntax-only", "-x", "c++", os.devnull]
             # Another version of torch may need what the stand-ins leave out. It is then only slower.

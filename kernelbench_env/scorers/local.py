@@ -1,7 +1,6 @@
 """Scoring on this machine's devices."""
 
 import asyncio
-import logging
 import sys
 import time
 
@@ -10,12 +9,9 @@ from kernelbench_env.engine.dispatch import Dispatcher
 from kernelbench_env.engine.machine import Machine
 from kernelbench_env.engine.preparation import Submission
 from kernelbench_env.errors import HostError
-from kernelbench_env.languages import language_for
 from kernelbench_env.problem import Problem
 from kernelbench_env.scorers.front import Front
 from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Verdict
-
-logger = logging.getLogger(__name__)
 
 
 class LocalScorer(Front):
@@ -32,8 +28,6 @@ class LocalScorer(Front):
         settings = self._settings
         gpus = devices.choose_gpus(settings, await asyncio.to_thread(devices.visible_gpus))
         workers = devices.build_workers(settings, len(gpus))
-        if language_for(settings, bool(gpus)).builds_extensions and not (settings.cache_dir / "prebuilt").exists():
-            logger.info("Precompiling torch's headers into %s. This takes a minute or two, once.", settings.cache_dir)
         self._machine = Machine(settings, gpus[0].capability if gpus else None, workers)
         self._exit.push_async_callback(self._machine.close)
         self._pool, device = await self._machine.start_judges(devices.assignments(settings, gpus))
