@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 import verifiers.v1 as vf
 from verifiers.v1.dialects.chat import message_to_wire
+from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
 
 from kernelbench_env.errors import HostError
 from kernelbench_env.inference.policy import Completion
@@ -72,6 +73,12 @@ class KernelEnv(vf.Env[KernelEnvConfig]):
                 completion = Completion(reply_text(reply.model_dump(), cut_off), [], None, cut_off)
                 await episode.step(completion.as_sent(message_to_wire(reply)), length)
                 feedback = [*itertools.takewhile(lambda m: m["role"] != "assistant", episode.messages[::-1])][::-1]
+            if not episode.done:
+                # Without a fault, it is the model's context or one of verifiers's own limits that has run out.
+                if chat.trace.errors or chat.trace.is_timeout:
+                    episode.abort()
+                else:
+                    await episode.out_of_context()
         [reward] = await episode_rewards([episode.turns], grader.settings)
         if reward is None:
             raise HostError("The episode has no reward, since a turn was unscored, aborted or ignored.")
@@ -96,4 +103,8 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
             timeout=None, trust_env=False, headers={"Authorization": f"Bearer {secret}"}
         ) as http:
             answer = await http.post(f"{endpoint}/chat/completions", json=body)
-        return vf.ProgramResult(exit_code=int(answer.is_error), stdout="", stderr=answer.text)
+        # verifiers would leave out an episode that fails here, so a model could escape its reward by writing more.
+        full = answer.status_code in (400, 413) and any(
+            mark in answer.text.casefold() for mark in CONTEXT_OVERFLOW_MARKERS
+        )
+        return vf.ProgramResult(exit_code=int(answer.is_error and not full), stdout="", stderr=answer.text)

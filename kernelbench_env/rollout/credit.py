@@ -4,8 +4,8 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
-from kernelbench_env.rewards import RewardContext, reward
-from kernelbench_env.rollout.episode import Turn
+from kernelbench_env.rewards import RewardContext
+from kernelbench_env.rollout.episode import Turn, paid
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.system.tasks import run_all
@@ -33,7 +33,7 @@ async def _tied_reward(turn: Turn, tied: Verdict, settings: EnvSettings) -> floa
     if turn.reward is None or tied == turn.verdict:  # the user's function may be slow
         return turn.reward
     context = RewardContext(turn.problem, turn.completion.text, turn.prompt.turn)
-    return await reward(tied, settings, context, turn.length / settings.tokens_per_turn)
+    return await paid(tied, settings, context, turn.length)
 
 
 def credits(episodes: Sequence[Sequence[float | None]], settings: EnvSettings) -> list[list[float | None]]:

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from kernelbench_env.errors import InputError
 from kernelbench_env.inference.policy import Completion, Prompt
 from kernelbench_env.problem import Problem
@@ -19,7 +21,7 @@ from kernelbench_env.rollout.context import Context
 from kernelbench_env.rollout.tools import Tools
 from kernelbench_env.runs.tool_calls import Message, Step
 from kernelbench_env.scorers import Scorer
-from kernelbench_env.settings import Config
+from kernelbench_env.settings import Config, EnvSettings
 from kernelbench_env.settings.keys import redacted
 from kernelbench_env.verdict import Status, Verdict
 
@@ -68,6 +70,17 @@ class Turn:
         return None if self.ignored else self.earned
 
 
+async def paid(verdict: Verdict, settings: EnvSettings, context: RewardContext, tokens: int) -> float | None:
+    """The reward of a turn in which the model wrote `tokens`.
+
+    A cheat is charged the most that length can cost a whole episode, or a short one would beat a long failure.
+    """
+    if verdict.status is not Status.CHEATED:
+        return await reward(verdict, settings, context, tokens / settings.max_token_length)
+    earned = await reward(verdict, settings, context)
+    return None if earned is None else earned - settings.length_penalty * settings.max_turns
+
+
 async def graded(
     scorer: Scorer, config: Config, problem: Problem, prompt: Prompt, completion: str | Completion, tokens: int = 0
 ) -> Turn:
@@ -78,7 +91,7 @@ async def graded(
         raise InputError(f"Expected a completion's text, got {type(completion).__name__}.")
     verdict = completion.verdict or redacted(await scorer.score(problem, completion.text), config)
     context = RewardContext(problem, completion.text, prompt.turn)
-    earned = await reward(verdict, env, context, tokens / env.tokens_per_turn)
+    earned = await paid(verdict, env, context, tokens)
     return Turn(problem, prompt, completion, tokens, verdict, earned, env.ignore_cut_off and completion.cut_off)
 
 
@@ -116,7 +129,7 @@ class Episode:
         """The most tokens to sample after `prompt`."""
         return self._context.budget(self.prompt)
 
-    async def step(self, reply: str | Message | Completion, tokens: int = 0) -> Turn | None:
+    async def step(self, reply: str | Message | BaseModel | Completion, tokens: int = 0) -> Turn | None:
         """Takes the model's whole reply, as text or as a chat API's message, and moves on. None after tool calls.
 
         `tokens` is the reply's length, which also shows a cut.
@@ -157,13 +170,25 @@ class Episode:
         self._replies.append(Reply(self.prompt, _NO_ANSWER))
         return self._end_turn(Turn(self.problem, self._opening, _NO_ANSWER, self._length, verdict, None), done=True)
 
+    async def out_of_context(self) -> None:
+        """Ends the episode where `prompt` leaves no room for a reply. What it has earned so far stands."""
+        self._require_under_way()
+        if self._steps:
+            await self._cut_short(self._unanswered("Its tool calls filled the context before any answer.", True))
+        elif self.turns:
+            self.done = True
+        else:  # the model has had no say
+            self.abort()
+
     def sequence(self) -> tuple[list[int], list[int], list[float]]:
         """Under `one_sequence`, all tokens after the first prompt, a mask of the sampled ones, and their logprobs."""
         if not self._context.one_sequence:
             raise InputError("Only an episode with one_sequence=True has a sequence. Others have one in each turn.")
         return joined([reply for turn in self.turns for reply in turn.replies], len(self._first.tokens))
 
-    def _completion(self, reply: str | Message, cut_off: bool) -> Completion:
+    def _completion(self, reply: str | Message | BaseModel, cut_off: bool) -> Completion:
+        if isinstance(reply, BaseModel):
+            reply = reply.model_dump(exclude_none=True)
         text = reply.get("content") or "" if isinstance(reply, dict) else reply
         if not isinstance(text, str):
             raise InputError(f"Expected a completion's text, got {type(text).__name__}.")
@@ -183,15 +208,17 @@ class Episode:
 
         verdicts = [call.verdict for call in step.calls if call.verdict]
         if cheat := next((verdict for verdict in verdicts if verdict.status is Status.CHEATED), None):
-            ending = replace(_NO_ANSWER, verdict=cheat.model_copy(update={"depth": "grade"}))
+            await self._cut_short(replace(_NO_ANSWER, verdict=cheat.model_copy(update={"depth": "grade"})))
         elif made >= self._config.env.max_tool_calls:
-            ending = self._unanswered("It called a tool when no calls were left, and gave no answer.", False)
+            reason = "It called a tool when no calls were left, and gave no answer."
+            await self._cut_short(self._unanswered(reason, False))
         elif self.max_tokens <= 0:
-            ending = self._unanswered("Its tool calls filled the context before any answer.", True)
-        else:
-            return None
+            await self.out_of_context()
+        return self.turns[-1] if self.done else None
+
+    async def _cut_short(self, ending: Completion) -> None:
         turn = await graded(self._scorer, self._config, self.problem, self._opening, ending, self._length)
-        return self._end_turn(turn, done=True)
+        self._end_turn(turn, done=True)
 
     def _unanswered(self, reason: str, cut_off: bool) -> Completion:
         rules = self._config.env.model_dump(include={"protocol", "precision", "baseline"})

@@ -31,6 +31,9 @@ def play(fake_scorer, monkeypatch):
         body = await request.json()
         turn = sum(message["role"] in ("user", "tool") for message in body["messages"])
         text, _, reason = body["model"].split(",")[turn - 1].partition("@")
+        if reason == "full":
+            refusal = {"message": "This model's maximum context length is 4096 tokens.", "code": 400}
+            return web.json_response({"error": refusal}, status=400)
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason or "stop"}
         if reason in [tool["function"]["name"] for tool in body.get("tools", ())]:
             choice |= {"message": calling(reason, text), "finish_reason": "tool_calls"}
@@ -72,10 +75,17 @@ async def test_tool_calls_are_answered_and_only_the_answer_is_paid(play):
 
 
 async def test_only_the_models_own_failures_are_paid_as_failures(play):
-    lost = ("wrong,unscored", "wrong,correct@abort", "wrong,@refused", "@refused")
+    lost = ("wrong,unscored", "wrong,correct@abort", "wrong,@refused", "@refused", "@full")
     cut_off, *others = await play("correct 2@length,wrong", *lost)
     assert cut_off.ok and cut_off.traces[0].reward == 0
     assert [episode.ok for episode in others] == [False] * len(lost)
+
+
+async def test_an_episode_that_fills_the_context_is_paid_for_what_it_did(play):
+    scripts = "cheated,@full", "correct 1,@full", "correct@test,@full", "correct 1,correct@test,@full"
+    episodes = await play(*scripts, tools=True, reward="default")
+    assert [episode.ok for episode in episodes] == [True] * 4
+    assert [episode.traces[0].reward for episode in episodes] == pytest.approx([-0.5, 0.65, 0, 0.65])
 
 
 def test_workers_must_share_a_scorer():

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from kernelbench_env import ChatTokenizer, open_grader
 from kernelbench_env.errors import InputError
@@ -52,7 +53,7 @@ async def test_calls_past_the_limit_are_not_run_and_each_turn_has_its_own(start)
         "Not run.\nNo calls are left. Answer now.",
     ]
     turn = await episode.step("correct 2")
-    assert turn.reward == pytest.approx(2.3 - sum(len(r.completion.tokens) for r in turn.replies) / (3 * 8192))
+    assert turn.reward == pytest.approx(2.3 - sum(len(r.completion.tokens) for r in turn.replies) / 8192)
     assert [message["role"] for message in episode.messages] == ["user", "assistant", "user"]
     await episode.step(call("test", "wrong"))
     assert episode.messages[-1]["content"].endswith("Calls left: 1.")
@@ -110,6 +111,13 @@ async def test_without_a_tokenizer_calls_come_as_messages(start):
     async with open_grader() as grader:
         with pytest.raises(InputError, match="`tools` setting is off"):
             await grader.episode(RELU).step(calling("test", "wrong"))
+
+
+async def test_a_message_may_be_the_openai_sdks_own(start):
+    episode = start(None)
+    assert await episode.step(ChatCompletionMessage(**calling("test", "wrong"))) is None
+    assert episode.messages[-2]["tool_calls"] == calling("test", "wrong")["tool_calls"]
+    assert (await episode.step(ChatCompletionMessage(role="assistant", content="correct 2"))).verdict.speedup == 2
 
 
 CODE = 'wrong Line "one".\n    Line two.'

@@ -138,6 +138,14 @@ def test_the_best_of_an_episode_is_tied_across_turns(played):
     assert len({score for group in groups for score in group["scores"]}) == 1
 
 
+@pytest.mark.parametrize("turns", [1, 4])
+def test_a_short_cheat_earns_less_than_the_longest_failures(played, turns):
+    episodes = ["cheated"] * turns, ["I do not know. " * 10] * turns
+    for group in played(*episodes, length_penalty=1, max_token_length=100, turn_discount=1):
+        cheat, failure = group["scores"]
+        assert cheat < failure
+
+
 def test_a_tie_leaves_the_length_penalty_standing(played):
     [group] = played(["correct 1"], ["correct 1.000000"], length_penalty=1, max_token_length=100)
     assert group["scores"] == pytest.approx([0.65 - 0.10, 0.65 - 0.17])
