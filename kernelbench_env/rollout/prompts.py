@@ -151,7 +151,7 @@ class Prompts:
 
 def about(problem: Problem, messages: Sequence[Message], control_tokens: Sequence[str] = ()) -> list[Message]:
     """The messages, in which whatever came from the problem is only text."""
-    untrusted = "\n".join((problem.id, problem.name, problem.shown))
+    untrusted = "\n".join((problem.id, problem.name, problem.shown, imported_code(problem.shown)))
     return [{**message, "content": as_text(message["content"], untrusted, control_tokens)} for message in messages]
 
 
