@@ -1,6 +1,8 @@
 """What a replay takes over from its source: the settings that were not given, and the verdicts if they still hold."""
 
 import logging
+import os
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -8,9 +10,11 @@ from pydantic import ValidationError
 from kernelbench_env import __version__
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.errors import InputError
-from kernelbench_env.inference.saved import Saved
+from kernelbench_env.inference.saved import Answer, Saved
 from kernelbench_env.problem import Problem
-from kernelbench_env.runs.state import GRADING_SETTINGS, RunState
+from kernelbench_env.runs.records import Sample
+from kernelbench_env.runs.state import GRADING_SETTINGS, RunState, read_records, stored_settings
+from kernelbench_env.runs.tool_calls import NOT_RUN
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.verdict import Audit, Depth, DeviceInfo, Status, Verdict
 
@@ -21,10 +25,13 @@ _HARDWARE = ("scorer", "devices", "gpu_type")
 
 
 def adopt_settings(env: EnvSettings, saved: Saved) -> None:
-    """Fills in what the user left out, so that by default every answer is played, and graded as it was."""
+    """Fills in what the user left out, so that by default every answer is played, and graded as it was.
+
+    A replay that is resumed keeps the values that it began with.
+    """
     turns = max(len(episode) for episodes in saved.episodes.values() for episode in episodes)
     found: dict[str, Any] = {"problems": ",".join(saved.episodes), "max_turns": turns}
-    if calls := max(sum(len(step.calls) for step in answer.steps) for answer in saved.answers):
+    if calls := max(map(_calls_allowed, saved.answers)):
         found |= {"tools": True, "max_tool_calls": calls}
     if run := saved.run:
         before = run.graded_under
@@ -34,6 +41,8 @@ def adopt_settings(env: EnvSettings, saved: Saved) -> None:
             found["dataset"] = before.get("eval_dataset") or found.get("dataset", env.dataset)
         if env.length_penalty:  # in other tokens, it would be another penalty
             found["tokenizer_name"] = run.tokenizer
+    if env.run_dir and _has_begun(env.run_dir):
+        found = {key: value for key, value in stored_settings(env.run_dir).items() if key in found}
     adopted = {key: value for key, value in found.items() if key not in env.model_fields_set}
     try:
         checked = type(env).model_validate(dict(env) | adopted)
@@ -45,6 +54,14 @@ def adopt_settings(env: EnvSettings, saved: Saved) -> None:
         setattr(env, key, getattr(checked, key))
     if turns > env.max_turns:
         logger.warning("The saved episodes have up to %d turns. Pass --env.max_turns %d to replay all.", turns, turns)
+
+
+def _calls_allowed(answer: Answer) -> int:
+    return sum(not call.result.startswith(NOT_RUN) for step in answer.steps for call in step.calls)
+
+
+def _has_begun(run_dir: Path) -> bool:
+    return os.path.isfile(run_dir / "run.json") and any(read_records(run_dir / "samples.jsonl", Sample))
 
 
 def graded_on(env: EnvSettings, run: RunState) -> DeviceInfo | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kernelbench_env.problem import Problem
 from kernelbench_env.rollout.control_tokens import as_text
 from kernelbench_env.rollout.prompts import Prompts
-from kernelbench_env.runs.tool_calls import CODE, TOOLS, Call, Step
+from kernelbench_env.runs.tool_calls import CODE, NOT_RUN, TOOLS, Call, Step
 from kernelbench_env.scorers import Scorer
 from kernelbench_env.settings import Config
 from kernelbench_env.settings.keys import redacted
@@ -37,7 +37,7 @@ class Tools:
         """`made` is the number of calls before it in its turn. Malformed ones count, or a turn might never end."""
         left = max(0, self.config.env.max_tool_calls - made)
         calls = await run_all(self.call(problem, call) for call in step.calls[:left])
-        calls += [call.model_copy(update={"verdict": None, "result": "Not run."}) for call in step.calls[left:]]
+        calls += [call.model_copy(update={"verdict": None, "result": NOT_RUN}) for call in step.calls[left:]]
         results = [as_text(call.result, call.result, control_tokens) for call in calls]
         left -= len(calls)
         results[-1] += f"\nCalls left: {left}." if left > 0 else "\nNo calls are left. Answer now."

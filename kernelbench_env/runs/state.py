@@ -104,10 +104,7 @@ def load_state(run_dir: Path) -> RunState:
         or not isinstance(run.get("time"), int | float)
     ):
         raise InputError(f"{run_dir / 'run.json'} does not describe a run in format 1.")
-    settings = _mapping(run_dir / "settings.yaml", yaml.safe_load).get("env")
-    if not isinstance(settings, dict):
-        raise InputError(f"{run_dir / 'settings.yaml'} has no `env:` section.")
-
+    settings = stored_settings(run_dir)
     default_reward = str(run.get("default_reward", "speedup"))
     if settings.get("reward") == "default":
         settings["reward"] = default_reward
@@ -161,6 +158,14 @@ def load_state(run_dir: Path) -> RunState:
             n: end for n, end in ends.items() if (run_dir / n).is_file() and (run_dir / n).stat().st_size > end
         },
     )
+
+
+def stored_settings(run_dir: Path) -> dict[str, Any]:
+    """The `env:` keys."""
+    settings = _mapping(run_dir / "settings.yaml", yaml.safe_load).get("env")
+    if not isinstance(settings, dict):
+        raise InputError(f"{run_dir / 'settings.yaml'} has no `env:` section.")
+    return settings
 
 
 def _mapping(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ TOOLS: dict[Depth, str] = {
     "profile": "Checks and times a solution, and looks for the cause of a fault or for what limits its speed.",
 }
 CODE = "One complete Python file: imports, kernels and ModelNew."
+NOT_RUN = "Not run."
+"""How the result of a call past the limit begins."""
 _PARAMETERS = {"type": "object", "properties": {"code": {"type": "string", "description": CODE}}, "required": ["code"]}
 SCHEMAS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": name, "description": description, "parameters": _PARAMETERS}}

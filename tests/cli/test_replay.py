@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import yaml
 
 from kernelbench_env import cli, scorers
 from kernelbench_env.problems import load_problem
@@ -57,6 +58,17 @@ def test_each_answer_counts_once(replay, answers, command):
     if command == "evaluate":
         assert (results(folder)["samples"], results(folder)["correctness"]) == (13, 10 / 13)
         assert results(replay(folder, eval_samples=2)) == results(folder)
+
+
+def test_a_resumed_replay_keeps_the_settings_that_it_began_under(replay, answers):
+    source = replay(answers, "process", group_size=4)
+    folder = replay(source, "process", group_size=8, total_steps=1)
+    stored = yaml.safe_load((folder / "settings.yaml").read_text())
+    stored["env"]["language"] = None  # as release 0.1.0 left it, which took no settings from a replay's source
+    (folder / "settings.yaml").write_text(yaml.safe_dump(stored))
+    replay(source, "process", run_dir=folder, total_steps=2)
+    assert [len(group["scores"]) for group in records(folder / "groups.jsonl")] == [8, 8]
+    assert "env.group_size was 8, and is now 4" in replay(source, "process", status=2, run_dir=folder, group_size=4)
 
 
 def test_a_replay_is_not_resumed_with_other_answers(replay, answers):
