@@ -95,6 +95,12 @@ class InferenceServer:
                     return api.name
         raise self._no_api(refusals)
 
+    @property
+    def context_tokens(self) -> int | None:
+        """None also where nothing here can count them: a chat API's tokens are not bytes."""
+        uncounted = self._api.name == "chat" and self._tokenizer.name == BYTES
+        return None if uncounted else self.models.base.context_tokens
+
     async def follow(self, under_way: bool) -> None:
         """From now on, samples the adapter that was loaded last. A trainer that is `under_way` has loaded some."""
         self._following = self._server.follow_adapters and self._api.name == "completions"
@@ -300,7 +306,7 @@ class ServerPool:
 
     def __init__(self, servers: Sequence[InferenceServer]) -> None:
         self.servers = servers
-        self.context_tokens = min(filter(None, (s.models.base.context_tokens for s in servers)), default=None)
+        self.context_tokens = min(filter(None, (server.context_tokens for server in servers)), default=None)
 
     @property
     def model(self) -> str:

@@ -130,7 +130,10 @@ def export_sft(run_dir: Path, path: Path, criteria: Criteria, completer: Complet
 
 
 def export_preferences(run_dir: Path, path: Path, criteria: Criteria, completer: Completer) -> int:
-    """The best and the worst completion of each prompt in a rollout, unless only timing noise tells them apart."""
+    """The best and the worst completion of each prompt in a rollout, unless only timing noise tells them apart.
+
+    Siblings seldom make the same tool calls, so both answers are put after the calls of the better one.
+    """
     wanted = _pairs(run_dir, criteria, completer)
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -197,7 +200,9 @@ def _pairs(run_dir: Path, criteria: Criteria, completer: Completer) -> dict[int,
         name = (sample.rollout, sample.turn, sample.episode)
         if (reward := tied.get(name, sample.reward)) is None or not criteria.covers(sample):
             continue
-        key, entry = _digest(sample.rollout, sample.messages, [s.messages() for s in sample.steps]), (reward, number)
+        if sample.steps and not sample.text:  # it ended in a call, so it has no answer to reject
+            continue
+        key, entry = _digest(sample.rollout, sample.messages), (reward, number)
         if criteria.teaches(sample) and completer.text(sample) is not None:
             best[key] = max(best.get(key, entry), entry)
         # Until its group's speeds are tied, a correct kernel may be behind by noise alone.

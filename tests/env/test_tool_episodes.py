@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 from datasets import load_dataset
@@ -122,6 +123,25 @@ def test_a_replay_makes_the_same_calls(played, run_dir, tmp_path, fake_scorer, r
     assert EPISODES[1][0] + "<|end|>" == TOKENIZER.decode([token for token in group["masks"][1] if token != -100])
 
 
+def test_a_replay_of_the_samples_alone_runs_no_call_that_was_past_the_limit(command, run_dir, tmp_path):
+    with scripted([call("test", "wrong") + call("test", "cheated"), "correct 2"]) as server:
+        assert command("process", server, tools=True, max_tool_calls=1, total_steps=1)[0] == 0
+    copied = shutil.copy(run_dir / "samples.jsonl", tmp_path / "copied.jsonl")
+    assert cli.main(["process", *flags(replay=copied, run_dir=tmp_path / "again")]) == 0
+    before, after = ([(s["steps"], s["reward"]) for s in by_episode(d)] for d in (run_dir, tmp_path / "again"))
+    assert before == after
+
+
+def test_answers_are_paired_whatever_calls_led_to_them(command, run_dir):
+    episodes = [call("test", "wrong a"), "correct 2"], [call("test", "wrong b"), "wrong"], [call("test", "cheated")]
+    with scripted(*episodes) as server:
+        assert command("process", server, tools=True, group_size=3, total_steps=1)[0] == 0
+    assert cli.main(["export", str(run_dir), "--format", "preference"]) == 0
+    [pair] = records(run_dir / "export/preference.jsonl")
+    assert [pair[side][0]["content"] for side in ("chosen", "rejected")] == ["correct 2", "wrong"]
+    assert pair["prompt"][-1]["content"].startswith("Status: wrong\na")
+
+
 def test_the_export_teaches_good_calls_and_answers_but_no_result(played, run_dir, tmp_path):
     assert cli.main(["export", str(run_dir), "--format", "sft", "--min-speedup", "1.5"]) == 0
     rows = load_dataset("json", data_files=str(run_dir / "export/sft.jsonl"), cache_dir=str(tmp_path))["train"]
@@ -156,6 +176,20 @@ def test_a_hosted_model_is_evaluated_through_its_own_tool_calls(command, server,
     assert [json.loads(c["function"]["arguments"]) for c in reply["tool_calls"]] == [{"code": "wrong Off by one."}, {}]
     assert (wrong["tool_call_id"], malformed["tool_call_id"]) == ("c1", "c2")
     assert "Off by one." in wrong["content"] and "string named `code`" in malformed["content"]
+    assert records(run_dir / "evaluations.jsonl")[0]["statuses"] == {"correct": 1}
+
+
+def test_bytes_are_not_counted_against_a_chat_apis_context(command, server, run_dir):
+    api = server(kind="chat", context=16384)
+
+    def chat(body):
+        answered = body["messages"][-1]["role"] == "tool"
+        message = {"content": "correct 2"} if answered else calling("test", "wrong " + "word " * 3000)
+        return 200, {"choices": [{"message": message, "finish_reason": "stop"}]}
+
+    api._chat = chat
+    status, _, err = command("evaluate", api, tools=True, eval_fraction=1, eval_samples=1)
+    assert status == 0, err
     assert records(run_dir / "evaluations.jsonl")[0]["statuses"] == {"correct": 1}
 
 
