@@ -1,6 +1,6 @@
 """How a verdict's cost grows with the number of its problem's workloads.
 
-The prompt's example is scored alone, several times for each number. The first verdict also loads the problem.
+The prompt's example is scored alone, several times for each number. It has weights, so each verdict loads it anew.
 """
 
 import argparse
@@ -51,10 +51,8 @@ async def run(arguments: argparse.Namespace, settings: ScoringSettings) -> None:
                 workloads=count,
                 status=verdict.status,
                 feedback=verdict.feedback[:100],
-                first_seconds=round(whole[0], 2),
-                later_seconds=round(median(whole[1:]), 2),
-                first_device_seconds=round(held[0], 2),
-                later_device_seconds=round(median(held[1:]), 2),
+                seconds=round(median(whole), 2),
+                device_seconds=round(median(held), 2),
                 largest_process_mib=host_bytes >> 20,
                 gpu_mib=sum(gpu.used_bytes for gpu in visible_gpus()) >> 20,
             )
