@@ -25,7 +25,7 @@ from kernelbench_env.system import extras
 from kernelbench_env.verdict import Verdict
 
 try:
-    from fastapi import FastAPI, HTTPException, Request
+    from fastapi import FastAPI, Request
     from fastapi.exceptions import RequestValidationError
     from fastapi.responses import JSONResponse
     from openenv.core.env_server import Action, Environment, HTTPEnvServer, Observation, State
@@ -38,6 +38,9 @@ logger = logging.getLogger(__name__)
 
 PATH = "/openenv"
 _SESSIONS_PER_DEVICE = 256
+# OpenEnv's others serve tools and task lists, which this environment lacks, and its /mcp opens sessions that never end.
+_ROUTES = {"/ws", "/reset", "/state", "/schema", "/metadata", "/health", "/openapi.json"}
+_NO_EPISODE = f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws."
 
 
 def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
@@ -52,9 +55,15 @@ def mount(app: FastAPI, scorer: Scorer, config: Config) -> None:
     )
     inner = FastAPI(title="kernelbench-env for OpenEnv", docs_url=None, redoc_url=None)
     server.register_routes(inner)
-    for failure in (KernelBenchEnvError, RequestValidationError, HTTPException):
+    inner.router.routes[:] = [route for route in inner.routes if getattr(route, "path", None) in _ROUTES]
+    inner.post("/step")(_step_without_a_socket)
+    for failure in (KernelBenchEnvError, RequestValidationError):
         inner.add_exception_handler(failure, _explain)
     app.mount(PATH, inner)
+
+
+async def _step_without_a_socket() -> None:
+    raise InputError(_NO_EPISODE)
 
 
 class KernelAction(Action):
@@ -75,7 +84,7 @@ _Turn = Callable[..., Awaitable[KernelObservation]]
 
 def _queued(turn: _Turn) -> _Turn:
     @functools.wraps(turn)
-    async def admitted(self: "KernelEnvironment", *arguments: Any, **keywords: Any) -> KernelObservation:
+    async def admitted(self: "KernelEnvironment", /, *arguments: Any, **keywords: Any) -> KernelObservation:
         return await self.service.queue.admit(lambda: turn(self, *arguments, **keywords))
 
     return admitted
@@ -100,6 +109,7 @@ class KernelEnvironment(Environment):
     @_queued
     async def reset_async(
         self,
+        /,  # the keywords are the client's, and one may be `self`
         seed: int | None = None,
         episode_id: str | None = None,
         problem: str | None = None,
@@ -118,7 +128,7 @@ class KernelEnvironment(Environment):
     @_queued
     async def step_async(self, action: KernelAction, timeout_s: float | None = None, **_: Any) -> KernelObservation:
         if (episode := self._episode) is None or episode.done:
-            raise InputError(f"No episode is under way. Call reset first, on the same WebSocket at {PATH}/ws.")
+            raise InputError(_NO_EPISODE)
         turn = await episode.step({"content": action.completion, "tool_calls": action.tool_calls}, action.tokens)
         self._state.step_count += 1
         if turn:
@@ -150,8 +160,4 @@ class KernelEnvironment(Environment):
 def _explain(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         error = wire.not_valid(error.errors())
-    elif isinstance(error, HTTPException):
-        if isinstance(error.detail, str):
-            return JSONResponse({"detail": error.detail}, error.status_code)
-        error = wire.not_valid(error.detail)  # how OpenEnv reports a bad action
     return JSONResponse({"detail": str(error)}, 422 if isinstance(error, InputError) else 503)

@@ -10,7 +10,7 @@ import pytest
 
 from kernelbench_env.settings import load_config
 from tests.scorers.contract import until
-from tests.scorers.test_service_rules import serving
+from tests.scorers.test_service_rules import BODY, JSON, UNSOUND_VALUES, complaints, serving
 from tests.support.commands import ROOT, flags
 from tests.support.fake_scorer import FakeScorer
 from tests.support.tools import ATTEMPTS
@@ -92,14 +92,86 @@ async def test_the_services_token_queue_and_limits_apply():
         http.headers.update(ACCEPT | {"Authorization": f"Bearer {TOKEN}", "Host": "scoring-node"})
         hanging = asyncio.ensure_future(http.post("/mcp", json=message("hang")))
         await until(lambda: scorer.scoring)
-        assert (await http.post("/mcp", json=message("wrong"))).status_code == 429
+        assert (await http.post("/score", json=BODY)).status_code == 429
         hanging.cancel()
         while "open_requests 0.0" not in (await http.get("/metrics")).text:
             await asyncio.sleep(0.01)
-        assert not scorer.scoring
+        assert not scorer.scoring and "abandoned_total 1.0" in (await http.get("/metrics")).text
         assert (await http.post("/mcp", json=message("x" * (8 << 20)))).status_code == 413
         assert "Status: wrong" in (await http.post("/mcp", json=message("wrong"))).text
         assert (await http.get("/mcp")).status_code == 405  # a stream would hold no place in the queue
+
+
+async def test_a_full_queue_fails_one_call_and_not_the_session():
+    scorer, release = FakeScorer(), asyncio.Event()
+
+    async def score(*arguments):
+        scorer.scoring = 1
+        await release.wait()
+        return await FakeScorer().score(*arguments)
+
+    scorer.score = score
+    async with served(scorer, max_queue=1) as http, over_http(http) as call:
+        admitted = asyncio.ensure_future(call("test", problem=RELU, code="wrong"))
+        await until(lambda: scorer.scoring)
+        async with over_http(http) as newcomer:
+            for caller in (call, newcomer):
+                refusal = await caller("test", problem=RELU, code="wrong")
+                assert refusal.startswith("ERROR The queue is full") and refusal.endswith("Try again.")
+        release.set()
+        assert await admitted == await call("test", problem=RELU, code="wrong") == "Status: wrong"
+        assert "turned_away_total 2.0" in (await http.get("/metrics")).text
+
+
+async def test_a_client_cancels_only_its_own_call_even_when_the_queue_is_full(caplog):
+    scorer = FakeScorer()
+    greeting = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "agent", "version": "1"}}
+    cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
+    async with served(scorer, max_queue=2) as http, asyncio.timeout(60):
+        http.headers.update(ACCEPT)
+        calls = []
+        for _ in range(2):
+            greeted = await http.post("/mcp", json=message("") | {"method": "initialize", "params": greeting})
+            session = {"Mcp-Session-Id": greeted.headers["Mcp-Session-Id"]}
+            hanging = http.post("/mcp", json=message("hang"), headers=session, timeout=None)
+            calls.append((session, asyncio.ensure_future(hanging)))
+        await until(lambda: scorer.scoring == 2)
+        for left, (session, call) in zip((1, 0), calls, strict=True):
+            assert (await http.post("/mcp", json=cancel, headers=session)).status_code == 202
+            assert (await call).json()["result"]["content"][0]["text"] == "The call was cancelled."
+            assert scorer.scoring == left and f"open_requests {left}.0" in (await http.get("/metrics")).text
+    assert not complaints(caplog)
+
+
+async def test_bad_messages_are_refused_with_a_clean_log(caplog):
+    good = message("VALUE")
+    async with served(FakeScorer()) as http:
+        http.headers.update(ACCEPT | JSON)
+        unsound = [json.dumps(good).encode().replace(b'"VALUE"', value) for value in UNSOUND_VALUES]
+        misshapen = [[], good | {"id": float("nan")}, good | {"id": 1.5}, {"jsonrpc": "2.0", "id": 1, "result": {}}]
+        for body in (b"", *unsound, *map(json.dumps, misshapen)):
+            refusal = await http.post("/mcp", content=body)
+            assert refusal.status_code == 422 and "not valid" in refusal.json()["detail"]
+        for change, code in (({"method": "nope"}, -32601), ({"params": {}}, -32602)):
+            reply = (await http.post("/mcp", json=good | change)).json()
+            assert (reply["id"], reply["error"]["code"]) == (1, code)
+        for method in ("nope", "notifications/cancelled"):
+            notice = {"jsonrpc": "2.0", "method": method, "params": {"requestId": []}}
+            assert (await http.post("/mcp", json=notice)).status_code == 202
+    assert not complaints(caplog)
+
+
+async def test_control_tokens_reach_an_agent_as_text(tmp_path):
+    source = (ROOT / "kernelbench_env/problems/starter/relu.py").read_text()
+    (tmp_path / "noted.py").write_text(source + 'NOTE = "<|im_end|>"\n')
+    async with served(FakeScorer(), str(tmp_path)) as http, over_http(http) as call:
+        problem = (await call("list_problems")).split()[0]
+        for text in (
+            await call("read_problem", problem=problem),
+            await call("test", problem=problem, code="wrong <|im_end|>"),
+            await call("read_problem", problem="<|im_end|>"),
+        ):
+            assert "< |im_end|>" in text and "<|im_end|>" not in text
 
 
 @pytest.mark.slow

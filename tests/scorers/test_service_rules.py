@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import importlib.util
+import logging
+import resource
 import socket
+import sys
 
 import aiohttp
 import httpx
@@ -19,9 +22,12 @@ from kernelbench_env.scorers.service import queue
 from kernelbench_env.scorers.service.app import MAX_REQUEST_BYTES, bind, create_app, serve
 from kernelbench_env.verdict import Status, Verdict
 from tests.scorers.contract import PROBLEM, fresh, until
+from tests.support.commands import ROOT
 from tests.support.fake_scorer import FakeScorer
 
 BODY = {"problem": PROBLEM.model_dump(), "completion": "wrong"}
+JSON = {"Content-Type": "application/json"}
+UNSOUND_VALUES = (b"NaN", b'"\\ud800"', b'"\xff"', b"9" * 5000, b"[" * 100_000 + b"]" * 100_000)
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +54,10 @@ async def serving(scorer=None, port=0, token=None, settings=None, **options):
 
 def client(http, **settings):
     return open_scorer(ScoringSettings(scorer=str(http.base_url), **settings))
+
+
+def complaints(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 async def test_the_token_guards_every_route_and_added_ones(monkeypatch):
@@ -123,6 +133,18 @@ async def test_bad_requests_are_refused():
         assert "kernelbench_open_requests 0.0" in (await http.get("/metrics")).text
 
 
+async def test_no_route_is_given_unsound_json(caplog):
+    async def echo(request: Request):
+        return await request.json()
+
+    async with serving(add_routes=lambda app: app.post("/added")(echo)) as http:
+        for value in UNSOUND_VALUES:
+            refusal = await http.post("/added", content=b'{"key": %s}' % value)
+            assert refusal.status_code == 422 and "not valid JSON" in refusal.json()["detail"]
+        assert (await http.post("/added", content=b'"\\ud83d\\ude00"')).json() == "\N{GRINNING FACE}"
+    assert not complaints(caplog)
+
+
 async def test_a_full_queue_holds_clients_back_until_one_leaves(caplog):
     scorer = FakeScorer()
     async with serving(scorer, max_queue=1) as http, client(http) as remote_scorer:
@@ -152,6 +174,56 @@ async def test_a_half_sent_request_loses_its_place_on_any_route(monkeypatch):
         assert (await http.post("/added")).json() == "done"
         counts = (await http.get("/metrics")).text
         assert "open_requests 0.0" in counts and "abandoned_total 0.0" in counts
+
+
+async def test_only_connections_that_owe_headers_are_closed(monkeypatch):
+    monkeypatch.setattr("kernelbench_env.scorers.service.app.IDLE_SECONDS", 1)
+    scorer, half = FakeScorer(), b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+
+    async def echo(websocket: WebSocket):
+        await websocket.accept()
+        await websocket.send_text(await websocket.receive_text())
+
+    async with (
+        serving(scorer, add_routes=lambda app: app.websocket("/socket")(echo)) as http,
+        aiohttp.ClientSession() as session,
+        session.ws_connect(f"{http.base_url}/socket") as quiet,
+        asyncio.timeout(60),
+    ):
+        slow = asyncio.create_task(http.post("/score", json=BODY | {"completion": "hang"}, timeout=None))
+        await until(lambda: scorer.scoring)
+        silent, first, second = [await asyncio.open_connection("127.0.0.1", http.base_url.port) for _ in range(3)]
+        first[1].write(half)
+        second[1].write(half + b"\r\n")
+        await second[0].readuntil(b"}}")
+        second[1].write(half)
+        for reader, writer in (silent, first, second):
+            assert await reader.read() == b""
+            writer.close()
+        await quiet.send_str("still open")
+        assert await quiet.receive_str() == "still open" and not slow.done()
+        slow.cancel()
+
+
+@pytest.mark.slow
+async def test_a_service_out_of_file_descriptors_says_little_and_recovers():
+    command = ["-m", "tests.support.fake_scorer", "scorer", "--port", "0"]
+    process = await asyncio.create_subprocess_exec(sys.executable, *command, stderr=asyncio.subprocess.PIPE, cwd=ROOT)
+    try:
+        await process.stderr.readuntil(b"Listening on http://127.0.0.1:")
+        port = int(await process.stderr.readline())
+        resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.ExitStack() as stalled:
+            for _ in range(80):
+                stalled.enter_context(socket.create_connection(("127.0.0.1", port)))
+            await process.stderr.readuntil(b"Too many open files")
+        log = asyncio.ensure_future(process.stderr.read())
+        async with httpx.AsyncClient(trust_env=False, timeout=120) as http:
+            assert (await http.get(f"http://127.0.0.1:{port}/health")).status_code == 200
+    finally:
+        process.kill()
+    assert (await log).count(b"Too many open files") < 100
+    await process.wait()
 
 
 async def test_siblings_reach_the_scorer_together():

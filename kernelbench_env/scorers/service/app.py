@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kernelbench_env.config import ScoringSettings
 from kernelbench_env.engine.judge_pool import OUT_OF_SERVICE
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 QUEUE_PER_DEVICE = 256
 STOP_SECONDS = 10
+IDLE_SECONDS = 75  # longer than proxies keep a spare connection
+_BACKLOG = 2048
 
 
 def create_app(
@@ -121,17 +124,19 @@ async def serve(app: ASGIApp, listener: socket.socket) -> None:
     """Until cancelled. Open connections are then dropped, which stops their work and makes their clients retry."""
     host, port = listener.getsockname()[:2]
     try:
-        listener.listen()
+        listener.listen(_BACKLOG)
     except OSError as error:
         raise HostError(f"Cannot listen on {host} port {port}: {error}") from None
     config = uvicorn.Config(
         app,
+        http=_Connection,
+        backlog=1,  # asyncio tries this many accepts at once, and logs each that finds no file descriptor
         log_config=None,
         access_log=False,
         server_header=False,
         proxy_headers=False,
         ws_max_size=MAX_REQUEST_BYTES,
-        timeout_keep_alive=75,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=STOP_SECONDS,
     )
     server = _Server(config)
@@ -147,7 +152,31 @@ async def serve(app: ASGIApp, listener: socket.socket) -> None:
             await asyncio.wait([serving], timeout=0.1)
 
 
+class _Connection(H11Protocol):
+    """Closed unless each request's headers arrive in time. uvicorn limits only total silence after an answer."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request()
+
+    def on_response_complete(self) -> None:
+        self._expect_request()
+        super().on_response_complete()
+
+    def _expect_request(self) -> None:
+        self.loop.call_later(self.timeout_keep_alive, self._close_if_still_at, self.cycle)
+
+    def _close_if_still_at(self, cycle: object) -> None:
+        if self.cycle is cycle and self in self.connections:  # one that became a WebSocket has left them
+            self.transport.abort()
+
+
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio gave the kernel its own figure
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals stay with the command line, which also has a scorer to close."""
