@@ -55,7 +55,7 @@ class Batch:
             if plan.turns and suite.timed[-1].harness_ms is None:
                 with self._spares.quiet():
                     for bench in suite.timed:
-                        bench.harness_ms = self.siblings[0].rehearse(bench)
+                        bench.harness_ms = self.siblings[0].rehearse(bench, self._lookout)
 
     def collect(self) -> None:
         plan = self._plan

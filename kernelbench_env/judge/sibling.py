@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelbench_env.harness.buffers import SharedBuffer, is_dense, sample, span, tensors_in
+from kernelbench_env.harness.gauges import Lookout
 from kernelbench_env.harness.messages import Call, Called, Extension, Load, Reply, Slot, Watch, Weigh, Weighed, Work
 from kernelbench_env.harness.waits import has_company, reaped_work, waited_ms, worked_ms
 from kernelbench_env.judge import compare, diagnosis, own_work
@@ -93,15 +94,18 @@ class Sibling:
         if objection := own_work.objection(self._suite.timed[-1].work, gone, self._works, launched, self._extensions):
             raise Rejected(Status.NO_KERNEL, objection)
 
-    def rehearse(self, bench: TimedBench) -> float:
+    def rehearse(self, bench: TimedBench, lookout: Lookout) -> float:
         """What a round takes beyond its call, measured while the runner still runs only our code."""
         reference, case = bench.reference, bench.case(bench.distributions[-1])
-        overheads = []
-        for _ in range(1 + REHEARSALS):
-            reference.time_again(reference.model, case)  # cools the host's caches, as in a real round
-            called, round_ms, waited_ms = self.take_turn(case, self.order(bench, case, "time"))
+        order, overheads = self.order(bench, case, "time"), []
+        self.take_turn(case, order)  # the first pays for page faults
+        for _ in range(REHEARSALS):
+            # Both come before a real round. With warmer caches, the harness would seem quicker than it is there.
+            lookout.look()
+            reference.time_again(reference.model, case)
+            called, round_ms, waited_ms = self.take_turn(case, order)
             overheads.append(round_ms - waited_ms - called.ms)
-        return max(0.0, statistics.median(overheads[1:]))
+        return max(0.0, statistics.median(overheads))
 
     def begin_loading(self) -> None:
         assert self.job.code is not None

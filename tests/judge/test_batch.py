@@ -19,15 +19,25 @@ def on_call(number, line):
     return f"self.calls = getattr(self, 'calls', 0) + 1\nif self.calls == {number}: {line}"
 
 
+async def undisturbed_batch(scorer):
+    """A sibling that a busy host has sent to be graded again has calls of its own."""
+    for _ in range(20):
+        regrades = scorer.metrics()["regrades"]
+        batch = await together(scorer, SQUARE, [square_solution() for _ in range(3)])
+        if scorer.metrics()["regrades"] == regrades:
+            return batch
+    pytest.fail("Every batch had an honest sibling graded again.")
+
+
 async def test_siblings_share_each_call_of_the_reference_and_no_later_batch_does(scorer):
-    first, later = [await together(scorer, SQUARE, [square_solution() for _ in range(3)]) for _ in range(2)]
+    first, later = await undisturbed_batch(scorer), await undisturbed_batch(scorer)
     for batch in (first, later):
         assert {verdict.status for verdict in batch} == {Status.CORRECT}
         assert all(decide(verdict.evidence).own_speedup == verdict.own_speedup for verdict in batch)
     times = [
         [tuple(each.reference_ms for each in v.evidence.timings[0].series) for v in batch] for batch in (first, later)
     ]
-    assert min(map(len, map(set, times))) == 1  # one that was graded again has calls of its own
+    assert [len(set(each)) for each in times] == [1, 1]
     assert not set(times[0]) & set(times[1])
 
 
