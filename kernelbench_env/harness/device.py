@@ -143,6 +143,17 @@ class Device:
         if self.is_gpu:
             torch.cuda.default_generators[0].manual_seed(seed)
 
+    def has_drawn(self, seed: int) -> bool:
+        """Whether any generator has been used since it was given this seed. Uses them itself."""
+
+        def next_draws() -> tuple[float, ...]:
+            of_torch = (torch.rand((), device=kind).item() for kind in ("cpu", self.kind))
+            return random.random(), numpy.random.random(), *of_torch
+
+        draws = next_draws()
+        self.seed(seed)
+        return draws != next_draws()
+
     def construct(self, model_class: Callable[..., Any], problem: dict[str, Any], seed: int, sizes: Sizes) -> Any:
         """A model in train mode. Drawing its weights on the device takes a fraction of the time."""
         on_gpu = self.is_gpu and not self.protocol.torch_defaults

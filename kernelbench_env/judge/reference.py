@@ -82,6 +82,7 @@ class Build:
 
     def __init__(self, problem: dict[str, Any], device: Device, blueprint: Blueprint, gradients: bool) -> None:
         self.module: torch.nn.Module = device.construct(problem["Model"], problem, blueprint.seed, blueprint.sizes)
+        self.is_random = device.has_drawn(blueprint.seed) or _has_random_arguments(problem, device, blueprint)
         if device.protocol.varies_weights:
             blueprint = replace(blueprint, constants=weights.constants_of(self.module))
         models.give_weights(self.module, device, problem, blueprint)
@@ -112,6 +113,12 @@ class Build:
                     if isinstance(value := members[name], kept):
                         state.append((members, name, value.clone() if isinstance(value, torch.Tensor) else value))
         return state
+
+
+def _has_random_arguments(problem: dict[str, Any], device: Device, blueprint: Blueprint) -> bool:
+    device.seed(blueprint.seed)
+    init_arguments(problem, blueprint.sizes)
+    return device.has_drawn(blueprint.seed)
 
 
 def _restore(state: State) -> None:

@@ -52,8 +52,9 @@ class Suite:
         weight_bytes = sum(build.weight_bytes for build in self.builds)
         self.runner_bytes = weight_bytes + max(bench.scratch_bytes for bench in self.benches)
         """The device memory that a runner would need for the reference itself."""
-        self.has_secrets = bool(weight_bytes) or len(self.benches) > len(self.stated)
-        """Weights or hidden sizes. Feedback can give them away, so they serve for one batch only."""
+        is_random = any(build.is_random for build in self.builds)
+        self.has_secrets = bool(weight_bytes) or is_random or len(self.benches) > len(self.stated)
+        """Weights, other drawn values or hidden sizes. Feedback can give them away, so they serve one batch only."""
 
     def serves(self, job: Job) -> bool:
         return (job.problem.source, job.gradients) == (self.problem.source, self._has_gradients)

@@ -407,12 +407,27 @@ SIZED = {
 }
 
 
-async def test_weights_that_feedback_gave_away_are_not_used_again(scorer):
-    problem = problem_of({"init": "self.w = nn.Parameter(torch.randn(1))", "forward": "return x.relu() * self.w"})
-    told = (await scorer.score(problem, answer("raise ValueError(self.w.item())"), "test")).feedback
+DRAWN = {
+    "a parameter": {"init": "self.w = nn.Parameter(torch.randn(1))"},
+    "a number": {"init": "self.w = torch.rand(1).item()"},
+    "a number from Python": {"init": "self.w = random.random()"},
+    "a number from NumPy": {"init": "self.w = numpy.random.random()"},
+    "an argument": {"init": "self.w = gain", "arguments": "[random.random()]"},
+}
+
+
+@pytest.mark.parametrize("name", DRAWN)
+async def test_weights_that_feedback_gave_away_are_not_used_again(scorer, name):
+    problem = problem_of(DRAWN[name] | {"forward": "return x.relu() * self.w"})
+    told = (await scorer.score(problem, answer("raise ValueError(float(self.w))"), "test")).feedback
     weight = float(re.search(r"ValueError: (\S+)", told)[1])
-    verdicts = [await scorer.score(problem, answer(f"return ext.rectify(x) * {w}")) for w in (weight, "self.w")]
-    assert [verdict.status for verdict in verdicts] == [Status.WRONG, Status.CORRECT]
+    code = answer(f"assert float(self.w) != {weight}\nreturn ext.rectify(x) * self.w")
+    assert (await scorer.score(problem, code)).status is Status.CORRECT
+
+
+def test_a_model_that_draws_nothing_is_not_random(make_device):
+    problem = problem_of({"init": "self.pool = nn.MaxPool1d(gain)", "arguments": "[2]", "forward": "return x"})
+    assert not Reference(problem, make_device()).build.is_random
 
 
 async def test_varied_shapes_are_checked_where_the_reference_accepts_them(scorer, cache_dir):
