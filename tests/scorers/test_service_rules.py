@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib.util
 import logging
 import resource
 import socket
 import sys
+import weakref
 
 import aiohttp
 import httpx
@@ -174,6 +176,20 @@ async def test_a_half_sent_request_loses_its_place_on_any_route(monkeypatch):
         assert (await http.post("/added")).json() == "done"
         counts = (await http.get("/metrics")).text
         assert "open_requests 0.0" in counts and "abandoned_total 0.0" in counts
+
+
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
+async def test_answered_requests_are_not_kept_in_memory(connection):
+    alive = weakref.WeakSet()
+
+    async def noted(request: Request):
+        alive.add(request.state.place)
+
+    async with serving(add_routes=lambda app: app.post("/added")(noted)) as http:
+        for _ in range(20):
+            assert (await http.post("/added", json=BODY, headers={"Connection": connection})).is_success
+        gc.collect()
+        assert len(alive) <= 2  # an open connection holds its last
 
 
 async def test_only_connections_that_owe_headers_are_closed(monkeypatch):

@@ -160,11 +160,16 @@ class _Connection(H11Protocol):
         self._expect_request()
 
     def on_response_complete(self) -> None:
+        self._deadline.cancel()
         self._expect_request()
         super().on_response_complete()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()  # it holds the last request, with its body
+        super().connection_lost(exc)
+
     def _expect_request(self) -> None:
-        self.loop.call_later(self.timeout_keep_alive, self._close_if_still_at, self.cycle)
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_still_at, self.cycle)
 
     def _close_if_still_at(self, cycle: object) -> None:
         if self.cycle is cycle and self in self.connections:  # one that became a WebSocket has left them
