@@ -6,7 +6,6 @@ limits. Only a tool's work takes a place in the queue, so a client can still con
 
 import contextlib
 import functools
-import json
 import logging
 import os
 import uuid
@@ -16,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 import anyio
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from starlette.responses import JSONResponse, Response
 
 from kernelbench_env.errors import InputError, KernelBenchEnvError
 from kernelbench_env.integrations.grader import Grader
@@ -144,9 +144,9 @@ class _Endpoint:
             key = session, str((message.params or {}).get("requestId"))
             if message.method == "notifications/cancelled" and key in self._running:
                 self._running[key].cancel()
-            await _respond(send, 202)
+            await Response(status_code=202)(scope, receive, send)
         elif error := _fault(message):
-            await _respond(send, 200, json.dumps({"jsonrpc": "2.0", "id": message.id, "error": error}))
+            await JSONResponse({"jsonrpc": "2.0", "id": message.id, "error": error})(scope, receive, send)
         else:
             self._running[session, str(message.id)] = cancellation = anyio.CancelScope()
             _cancellation.set(cancellation)
@@ -167,11 +167,6 @@ def _fault(request: _Message) -> dict[str, object] | None:
             return {"code": types.METHOD_NOT_FOUND, "message": "No such method."}
         return {"code": types.INVALID_PARAMS, "message": str(wire.not_valid(invalid.errors()))}
     return None
-
-
-async def _respond(send: Any, status: int, body: str = "") -> None:
-    await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", b"application/json")]})
-    await send({"type": "http.response.body", "body": body.encode()})
 
 
 def mount(app: Any, scorer: Scorer, config: Config) -> None:
