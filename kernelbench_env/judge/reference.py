@@ -9,7 +9,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -30,11 +30,20 @@ from kernelbench_env.sizes import names_for_inputs
 from kernelbench_env.verdict import Sizes, shown
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_USERS_STATE = torch.Tensor | int | float | None
 # Most of a module's attributes are torch's tables of hooks, and a deep net's state is taken at every call.
 _TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)}
 _NOT_STATE = {False: _TABLES, True: _TABLES.union(BATCH_STATISTICS)}  # by whether the module is in train mode
-State = list[tuple[dict[str, Any], str, Any]]
+
+
+class Saved(NamedTuple):
+    """Of one table of a module's members."""
+
+    members: dict[str, Any]
+    values: dict[str, Any]
+    names: set[str] | None  # all that it had, if a call may add to them
+
+
+State = list[Saved]
 
 
 class BadProblem(Exception):
@@ -104,14 +113,15 @@ class Build:
         _restore(self._initial_state)
 
     def state(self) -> State:
-        """What a call may change that bears on later outputs."""
+        """What a call may change that bears on later outputs: torch's modules' tensors, and anything in the others."""
         state: State = []
         for module in self.module.modules():
-            kept = _USERS_STATE if type(module).__module__ == "problem" else torch.Tensor
+            is_users = type(module).__module__ == "problem"
             for members in (module._buffers, vars(module)):
-                for name in set(members.keys()) - _NOT_STATE[bool(module.training)]:
-                    if isinstance(value := members[name], kept):
-                        state.append((members, name, value.clone() if isinstance(value, torch.Tensor) else value))
+                names = members.keys() - _NOT_STATE[bool(module.training)]
+                values = {n: _copied(members[n]) for n in names if is_users or isinstance(members[n], torch.Tensor)}
+                if is_users or values:
+                    state.append(Saved(members, values, set(members) if is_users else None))
         return state
 
 
@@ -122,8 +132,17 @@ def _has_random_arguments(problem: dict[str, Any], device: Device, blueprint: Bl
 
 
 def _restore(state: State) -> None:
-    for members, name, value in state:
-        members[name] = value.clone() if isinstance(value, torch.Tensor) else value
+    for members, values, names in state:
+        for added in () if names is None else members.keys() - names:
+            del members[added]
+        members.update({name: _copied(value) for name, value in values.items()})
+
+
+def _copied(value: Any) -> Any:
+    """A parameter in a list stays the one that is trained."""
+    if isinstance(value, list | tuple | dict):
+        return tree_map_only(lambda leaf: type(leaf) is torch.Tensor, torch.Tensor.clone, value)
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 class Reference:
