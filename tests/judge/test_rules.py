@@ -30,8 +30,9 @@ async def test_upstreams_tolerance_holds_for_its_five_calls_and_a_looser_one_aft
 
 
 async def test_a_host_that_slows_down_after_the_problem_was_loaded_is_not_blamed_on_the_submission(scorer):
-    sleep = "self.calls.append(0); __import__('time').sleep(0.2 if len(self.calls) > 12 else 0.02)"
-    verdict = await scorer.score(make_problem(f"{sleep}; return x * x + 1", init="self.calls = []"), square_solution())
+    init = "self.calls = __import__('itertools').count()"  # which the judge does not rewind
+    sleep = "__import__('time').sleep(0.2 if next(self.calls) >= 12 else 0.02)"
+    verdict = await scorer.score(make_problem(f"{sleep}; return x * x + 1", init=init), square_solution())
     assert verdict.reference_ms > 190
 
 
