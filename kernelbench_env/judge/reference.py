@@ -118,7 +118,7 @@ class Build:
         for module in self.module.modules():
             is_users = type(module).__module__ == "problem"
             for members in (module._buffers, vars(module)):
-                names = members.keys() - _NOT_STATE[bool(module.training)]
+                names = set(members.keys()) - _NOT_STATE[bool(module.training)]
                 values = {n: _copied(members[n]) for n in names if is_users or isinstance(members[n], torch.Tensor)}
                 if is_users or values:
                     state.append(Saved(members, values, set(members) if is_users else None))
@@ -135,7 +135,8 @@ def _restore(state: State) -> None:
     for members, values, names in state:
         for added in () if names is None else members.keys() - names:
             del members[added]
-        members.update({name: _copied(value) for name, value in values.items()})
+        for name, value in values.items():
+            members[name] = _copied(value)
 
 
 def _copied(value: Any) -> Any:
