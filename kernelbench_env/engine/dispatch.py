@@ -135,7 +135,7 @@ class Dispatcher:
 
 
 def _as_far_as_compiled(submission: Submission) -> Verdict:
-    feedback = "What was reached without the device compiles. It has not been run."
+    feedback = "It compiles, as far as that can be tried without the device. It has not been run."
     if submission.stopped_at:
         feedback += f" The trial ended early, perhaps only for want of the device:\n{submission.stopped_at}"
     return Verdict(status=Status.CORRECT, depth="compile", feedback=feedback)

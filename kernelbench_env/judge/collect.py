@@ -115,7 +115,7 @@ class Batch:
         evidence = Evidence(
             gpu=device.is_gpu,
             timings=tuple(timings),
-            untaken=sibling.untaken,
+            untaken=len(sibling.untaken) / len(self._suite.benches),
             idle_ms=ceilings.idle_ms,
             looks=tuple(self._looks),
             shared_core=self._shared_core,

@@ -70,7 +70,8 @@ def decide(evidence: Evidence, **found: Any) -> Verdict:
         figures["own_speedup"] = min(figures["own_speedup"], figures["own_speedup"] ** taken)
         figures["device_speedup"] = _mean([own.device_speedup for own in owns])
         if figures["own_share"] < WHOLE_SHARE:
-            feedback += _own_feedback(figures["own_share"], figures["own_speedup"], found.get("left_to_torch", ()))
+            left, several = found.get("left_to_torch", ()), len(workloads) > 1 or taken < 1
+            feedback += _own_feedback(figures["own_share"], figures["own_speedup"], left, several)
     return Verdict(status=Status.CORRECT, feedback=feedback, evidence=evidence, workloads=listed, **figures, **found)
 
 
@@ -154,9 +155,10 @@ def _uncertainty(groups: Sequence[Sequence[tuple[float, float]]]) -> float:
     return math.hypot(LEAST_UNCERTAINTY, median(steps or [math.inf]) / math.sqrt(sum(map(len, ratios))))
 
 
-def _own_feedback(share: float, own_speedup: float, left_to_torch: Sequence[Hotspot]) -> str:
+def _own_feedback(share: float, own_speedup: float, left_to_torch: Sequence[Hotspot], several: bool) -> str:
     left = ", ".join(f"{each.name} ({each.share:.0%})" for each in left_to_torch)
+    mean, lead = (" on average over the workloads", ". At the largest, that is ") if several else ("", ": ")
     return (
-        f" Only your own kernels are paid: they took over {share:.0%} of the reference's time, for a speedup of "
-        f"{own_speedup:.3g}. The other {1 - share:.0%} is still in torch or other libraries{left and ': '}{left}."
+        f" Only your own kernels are paid: they took over {share:.0%} of the reference's time{mean}, for a speedup of "
+        f"{own_speedup:.3g}. The other {1 - share:.0%} is still in torch or other libraries{left and lead}{left}."
     )

@@ -1,4 +1,4 @@
-"""What is added to a decided verdict: the workload that failed, what limits the speed, and the tools' findings."""
+"""What is added to a decided verdict: the workloads at fault, what limits the speed, and the tools' findings."""
 
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ from kernelbench_env.judge.spares import Spares
 from kernelbench_env.judge.suite import Suite
 from kernelbench_env.verdict import Protocol, Status, Verdict, shown
 
+WORKLOADS_SHOWN = 3
+
 
 def where_it_failed(sibling: Sibling, suite: Suite, status: Status) -> str:
     sizes = sibling.bench.reference.sizes
@@ -21,6 +23,14 @@ def where_it_failed(sibling: Sibling, suite: Suite, status: Status) -> str:
     if sibling.bench in suite.stated:
         return f"With {shown(sizes)}: "
     return f"It is right at the stated sizes, but not with {shown(sizes)}. "
+
+
+def where_torch_does_all(sibling: Sibling) -> str:
+    """Of the untimed workloads, which lower the pay without showing in its figures for the timed ones."""
+    untaken = sibling.untaken
+    named = "; ".join(shown(bench.reference.sizes) for bench in untaken[:WORKLOADS_SHOWN])
+    more = f"; and {len(untaken) - WORKLOADS_SHOWN} more" * (len(untaken) > WORKLOADS_SHOWN)
+    return f" It leaves all the work to torch with {named}{more}." if untaken else ""
 
 
 def what_limits(verdict: Verdict, sibling: Sibling, suite: Suite, ceilings: Ceilings) -> str:

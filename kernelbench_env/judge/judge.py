@@ -185,7 +185,8 @@ class Judge:
         if not crowded:  # a runner can make the clocks disagree, so the judge's then counts
             self._crowded_since = math.inf
             verdict = decide.decide(evidence, **named, **found)
-            advice = explanation.what_limits(verdict, sibling, suite, self._ceilings)
+            advice = explanation.where_torch_does_all(sibling)
+            advice += explanation.what_limits(verdict, sibling, suite, self._ceilings)
             return verdict.model_copy(update={"feedback": verdict.feedback + advice})
         # A frozen runner can have left work on a GPU, though not on a CPU. Such work has ended with it.
         if self.device.is_gpu and all(self._is_left_alone(0.0) for _ in range(LULLS)):

@@ -79,10 +79,9 @@ class Sibling:
         return statistics.fmean(shares) if shares else None
 
     @property
-    def untaken(self) -> float:
-        """The share of its workloads that are not timed, and at which its own kernels took over nothing."""
-        untimed = [bench for bench in self._traced if bench not in self.tallies]
-        return sum(not self._own_work_at(bench) for bench in untimed) / len(self._suite.benches)
+    def untaken(self) -> list[Bench]:
+        """Its workloads that are not timed, and at which its own kernels took over nothing."""
+        return [bench for bench in self._traced if bench not in self.tallies and not self._own_work_at(bench)]
 
     @property
     def owes_new_values(self) -> bool:

@@ -51,6 +51,8 @@ async def test_each_timed_workload_is_checked_on_the_problems_own_inputs(scorer,
 async def test_untimed_workloads_that_are_left_to_torch_are_not_paid(scorer):
     verdict = await scorer.score(SIX, answer("return x.relu() if len(x) in (7, 128) else ext.rectify(x)"))
     assert verdict.own_share == pytest.approx(4 / 6, abs=0.01), verdict
+    assert "of the reference's time on average over the workloads" in verdict.feedback
+    assert "It leaves all the work to torch with rows = 7; rows = 128." in verdict.feedback
 
 
 async def test_a_name_that_the_model_reads_cannot_be_a_workloads(scorer):

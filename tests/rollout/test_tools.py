@@ -49,7 +49,7 @@ async def test_calls_past_the_limit_are_not_run_and_each_turn_has_its_own(start)
     await episode.step(call("test", "wrong \ud800") + call("compile", "correct") + call("test", "cheated"))
     assert [message["content"] for message in episode.messages[-3:]] == [
         "Status: wrong\n?",
-        "Status: correct\nNothing failed.",
+        "Status: compiled\nNothing failed.",
         "Not run.\nNo calls are left. Answer now.",
     ]
     turn = await episode.step("correct 2")

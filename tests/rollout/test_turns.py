@@ -7,7 +7,7 @@ from kernelbench_env.rollout.prompts import next_conversation
 from kernelbench_env.rollout.ties import tie_speeds
 from kernelbench_env.settings import EnvSettings
 from kernelbench_env.submission import extract_code
-from kernelbench_env.verdict import Hotspot, Verdict
+from kernelbench_env.verdict import Hotspot, Verdict, Workload
 from tests.support.commands import records
 
 
@@ -46,7 +46,14 @@ def test_feedback_on_a_correct_kernel_has_its_costliest_steps_and_the_limit():
     message = feedback_message(timed(2, limit_ms=0.1, hotspots=hotspots))
     assert "speedup of 2" in message
     assert "aten::mm (75%), mine (25%)" in message
-    assert "20% of the hardware's limit" in message
+    assert "20% of the hardware's limit." in message
+
+
+def test_feedback_says_which_of_several_workloads_its_figures_are_of():
+    workloads = [Workload(sizes={"rows": rows}, speedup=2, kernel_ms=0.5, reference_ms=1) for rows in (1, 64)]
+    message = feedback_message(timed(2, limit_ms=0.1, hotspots=(Hotspot(name="mine", share=1),), workloads=workloads))
+    assert "Where its time goes at the largest workload: mine (100%)." in message
+    assert "20% of the hardware's limit, on average over the timed workloads." in message
 
 
 def test_our_own_failure_is_not_shown_to_the_model():
